@@ -1,0 +1,30 @@
+"""Trellis-coded weights for PyTorch, bit-compatible with QTIP."""
+
+from . import reference
+from ._checks import SlowPathWarning
+from .code import Code
+from .codebook import Codebook
+from .ldlq import QuantizedMatrix, quantize_matrix
+from .linear import rotated_matrix, trellis_linear
+from .matmul import decode_matrix, trellis_matmul
+from .search import viterbi
+from .spec import MatrixSpec
+from .tables import default_table
+from .transform import hadamard
+
+__all__ = [
+    "Code",
+    "Codebook",
+    "MatrixSpec",
+    "QuantizedMatrix",
+    "SlowPathWarning",
+    "decode_matrix",
+    "default_table",
+    "hadamard",
+    "quantize_matrix",
+    "reference",
+    "rotated_matrix",
+    "trellis_linear",
+    "trellis_matmul",
+    "viterbi",
+]

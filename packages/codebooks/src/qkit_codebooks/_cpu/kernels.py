@@ -1,0 +1,86 @@
+"""The operations on the CPU. All arithmetic is in float32."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..factors import LARGEST_DENSE, factor, factor_order
+from ..spec import MatrixSpec
+from .library import call
+
+FUSED_BATCH = 8  # beyond this, decoding a panel for the library's matmul is faster
+PANEL_WEIGHTS = 1 << 19  # 2 MB, so that a panel is still in cache when it is multiplied
+
+
+def _floats(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.float().contiguous()
+
+
+def viterbi(x: Tensor, values: Tensor, K: int, overlap: Tensor | None) -> Tensor:
+    (count, V), rows = values.shape, len(x)
+    shape = x.shape[1] // V, count.bit_length() - 1, K * V, V, min(torch.get_num_threads(), rows)
+    scratch = x.new_empty(call("qkit_viterbi_scratch", *shape))
+    states = x.new_empty(rows, shape[0], dtype=torch.int32)
+    call("qkit_viterbi", _floats(values), x, overlap, states, scratch, rows, *shape)
+    return states
+
+
+def _transform(x: Tensor, out: Tensor, transpose: bool, shards: int, *pre_post_bias: Tensor | None) -> Tensor:
+    rows, n = len(x), x.shape[1] // shards
+    order, workers = factor_order(n), max(min(torch.get_num_threads(), x.numel() >> 14), 1)
+    tensors = *map(_floats, (x, *pre_post_bias)), factor(order, transpose, torch.float32), out, out.new_empty(workers, n)
+    call("qkit_transform", *tensors, rows, shards, n, order, out.stride(0), workers)
+    return out
+
+
+def transforms(n: int) -> bool:
+    """Whether the transform's kernel covers this size."""
+    return factor_order(n) <= LARGEST_DENSE
+
+
+def hadamard(x: Tensor, transpose: bool) -> Tensor:
+    return _transform(x, x.new_empty(x.shape, dtype=torch.float32), transpose, 1, None, None, None).to(x.dtype)
+
+
+@functools.cache
+def _fields(spec: MatrixSpec) -> Tensor:
+    """`Spec` of matrix.h."""
+    code, groups = spec.code, [size // side for size, side in zip(spec.padded_shape, spec.group, strict=True)]
+    numbers = [code.L, code.K, code.V, code.mode_index, code.tlut_bits, *code.multipliers]
+    return torch.tensor([*numbers, spec.layout == "kernel", spec.td_x, spec.td_y, *groups], device="cpu")
+
+
+def decode_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:
+    out = trellis.new_empty(spec.padded_shape, dtype=torch.float32)
+    call("qkit_decode", _fields(spec), trellis.contiguous(), _floats(tlut), out, 0, len(out) // spec.group[0])
+    return out[: spec.out_features, : spec.in_features].to(dtype).contiguous()
+
+
+def _product(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:
+    """x Dᵀ for contiguous float32 x of the padded width."""
+    matrix, y = (_fields(spec), trellis.contiguous(), _floats(tlut)), x.new_empty(len(x), spec.out_features)
+    if spec.layout == "kernel" and len(x) <= FUSED_BATCH:
+        call("qkit_matmul", *matrix, x, y, *y.shape)
+        return y
+    (height, width), side = spec.padded_shape, spec.group[0]
+    step = min(max(max(PANEL_WEIGHTS // width, len(x)) // side, 1) * side, height)
+    panel = x.new_empty(step, width)
+    for first in range(0, height, step):
+        call("qkit_decode", *matrix, panel, first // side, min(step, height - first) // side)
+        torch.mm(x, panel[: spec.out_features - first].T, out=y[:, first : first + step])
+    return y
+
+
+def trellis_matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:
+    padded = F.pad(x.float(), (0, spec.padded_shape[1] - spec.in_features)).contiguous()
+    return _product(padded, trellis, tlut, spec).to(x.dtype)
+
+
+def trellis_linear(
+    x: Tensor, trellis: Tensor, tlut: Tensor | None, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec
+) -> Tensor:
+    rotated = x.new_zeros(len(x), spec.padded_shape[1], dtype=torch.float32)
+    y = _product(_transform(x, rotated, True, spec.in_shards, SU, None, None), trellis, tlut, spec)
+    return _transform(y, y, False, spec.out_shards, None, SV, bias).to(x.dtype)

@@ -1,0 +1,84 @@
+"""Plans and launches matmul.cu and decode.cu."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ..code import Code
+from ..spec import MatrixSpec
+from .nvrtc import C_TYPES, Gpu, Kernel, aligned, gpu_of, launch, usable
+
+_TABLE_BYTES = 512 * 128
+_DECODE_WARPS = 16
+TUNE = {}
+
+
+def covers(spec: MatrixSpec, tlut: Tensor | None) -> bool:
+    """Whether the tuned kernels read this matrix: a 512-row hashed table, in the kernel layout."""
+    code = spec.code
+    hashed = code.decode_mode in ("lattice", "quantlut_sym") and code.tlut_bits == 9
+    fits = spec.layout == "kernel" and code.L <= 16 and 2 <= code.K <= 8 and code.V <= 2
+    return hashed and fits and tlut is not None and tlut.dtype in C_TYPES and usable(tlut.device)
+
+
+def _code_defines(code: Code, entry: torch.dtype, half: torch.dtype) -> dict[str, int | str]:
+    return {
+        "L": code.L,
+        "K": code.K,
+        "V": code.V,
+        "LATTICE": int(code.decode_mode == "lattice"),
+        "INDEX_HASH": f"{code.multipliers[0]}u",
+        "SIGN_HASH": f"{code.multipliers[1]}u",
+        "Entry": C_TYPES[entry],
+        "Half": C_TYPES[half],
+    }
+
+
+@functools.cache
+def plan_matmul(
+    code: Code, down: int, octets: int, dtypes: tuple[torch.dtype, torch.dtype, torch.dtype], settled: bool, gpu: Gpu
+) -> tuple[Kernel, int]:
+    """The kernel for `down` strips of 32 rows, and its strips per block. `dtypes`: of the table, x and the output."""
+    warps = TUNE.get("warps", 16)
+
+    def shared_bytes(strips: int, stages: int) -> int:
+        rings = _TABLE_BYTES + warps * stages * (strips * 128 * code.K + octets * 512)
+        return max(rings, 4 * warps * 8 * octets * (32 * strips + 4))
+
+    fitting = [s for s in (4, 3, 2, 1) if s * octets <= 128 // warps and shared_bytes(s, 3) <= gpu.shared_bytes] or [1]
+    strips = min(fitting, key=lambda s: math.ceil(down / s / gpu.processors) * s)
+    stages = max(s for s in range(2, TUNE.get("stages", 4) + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes)
+    tiling = {"WARPS": warps, "STRIPS": strips, "OCTETS": octets, "STAGES": stages, "SETTLED": int(settled)}
+    tiling |= {"PREFETCH": TUNE.get("prefetch", 0), "TRIGGER": TUNE.get("trigger", 0)}
+    defines = _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]}
+    size = max(shared_bytes(strips, stages), TUNE.get("least", 120 << 10))
+    early = gpu.overlaps_launches and TUNE.get("pdl", True)
+    return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, early), strips
+
+
+def matmul(x: Tensor, trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype, settled: bool) -> Tensor:
+    """x Dᵀ for aligned 16-bit x [batch, padded columns]."""
+    batch, (down, across) = len(x), (size // 32 for size in spec.padded_shape)
+    octets = 1 if batch <= 8 else 2 if batch <= 16 else 4
+    kernel, strips = plan_matmul(spec.code, down, octets, (tlut.dtype, x.dtype, dtype), settled, gpu_of(x.device))
+    y = x.new_empty(batch, spec.out_features, dtype=dtype)
+    grid = math.ceil(down / strips), math.ceil(batch / (8 * octets))
+    launch(kernel, x.device, grid, x, trellis, tlut, y, batch, spec.out_features, across)
+    return y
+
+
+@functools.cache
+def plan_decode(code: Code, entry: torch.dtype, half: torch.dtype) -> Kernel:
+    defines = _code_defines(code, entry, half) | {"WARPS": _DECODE_WARPS}
+    return Kernel(("fragments", "decode"), tuple(defines.items()), 32 * _DECODE_WARPS, _TABLE_BYTES + _DECODE_WARPS * 2560)
+
+
+def decode(trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:
+    """The padded matrix in a 16-bit dtype."""
+    out = trellis.new_empty(spec.padded_shape, dtype=dtype)
+    down, across = (size // 32 for size in spec.padded_shape)
+    blocks = min(math.ceil(down * across / _DECODE_WARPS), 2 * gpu_of(out.device).processors)
+    launch(plan_decode(spec.code, tlut.dtype, dtype), out.device, (blocks, 1), aligned(trellis), aligned(tlut), out, down, across)
+    return out

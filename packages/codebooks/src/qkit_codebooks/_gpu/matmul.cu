@@ -1,0 +1,123 @@
+// y = x Dᵀ for a few rows of x, decoding D on the way into the tensor cores. Follows fragments.cu.
+//
+// A block owns STRIPS strips of 32 rows of D and 8 * OCTETS rows of x. Its warps take the column groups in turn, each
+// through its own ring of STAGES asynchronous copies, so the main loop has no block-wide barrier:
+//
+//              columns ->  | warp 0 | warp 1 | ... | warp 0 | warp 1 | ...
+//   one stage of a warp:   | strip 0 bits | strip 1 bits | ... | x, 32 columns of 8 * OCTETS rows |
+//
+// The warps' sums meet in shared memory at the end, in a fixed order, so results repeat bit for bit.
+//
+// Defined by the launcher: WARPS, STRIPS, OCTETS, STAGES, Out, and SETTLED: the kernel just before this one is our
+// transform, which lets this one start only when all earlier writes are done, so weights can be read at once.
+
+constexpr int THREADS = 32 * WARPS, X_OFFSET = STRIPS * GROUP_BYTES, STAGE_BYTES = X_OFFSET + OCTETS * 512;
+
+__device__ __forceinline__ void copy_async(u32 to, const void* from, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to), "l"(from), "r"(int(wanted)) : "memory");
+}
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+__device__ __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define QKIT_MMA(type)                                                                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (same_type<Half, f16>) QKIT_MMA("f16");
+  else QKIT_MMA("bf16");
+}
+
+// Where 16-byte piece `piece` of x's row `row` lies in a stage. The XOR keeps ldmatrix free of bank conflicts.
+__device__ __forceinline__ u32 x_place(int row, int piece) { return X_OFFSET + row * 64 + (piece ^ (row / 2)) * 16; }
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i64 batch, i64 out_features, i64 across) {
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int first_strip = blockIdx.x * STRIPS, first_row = blockIdx.y * 8 * OCTETS;
+  const int strips = min(STRIPS, int(out_features + 31) / 32 - first_strip), rows = min(8 * OCTETS, int(batch) - first_row);
+  const int trips = (int(across) - warp + WARPS - 1) / WARPS;
+  const u32 base = __cvta_generic_to_shared(shared_memory), ring = TABLE_BYTES + warp * STAGES * STAGE_BYTES;
+
+  // A lane copies 16-byte pieces lane, lane + 32, ... of a stage's bits, and one piece of each octet of x.
+  constexpr int PIECES = X_OFFSET / 16, COPIES = (PIECES + 31) / 32;
+  const unsigned char* bits_from[COPIES];
+  const Half* x_from[OCTETS];
+  for (int c = 0; c < COPIES; ++c) {
+    const int piece = 32 * c + lane, strip = min(piece / (8 * K), strips - 1);
+    bits_from[c] = trellis + ((first_strip + strip) * across + warp) * GROUP_BYTES + piece % (8 * K) * 16;
+  }
+  for (int o = 0; o < OCTETS; ++o) x_from[o] = x + ((first_row + 8 * o + lane / 4) * across + warp) * 32 + lane % 4 * 8;
+  const auto copy_bits = [&](int trip, u32 stage) {
+    for (int c = 0; c < COPIES; ++c)
+      copy_async(base + stage + (32 * c + lane) * 16, bits_from[c] + u32(trip) * u32(WARPS * GROUP_BYTES), trip < trips && 32 * c + lane < PIECES);
+  };
+  // Rows past the batch keep whatever shared memory held: they reach only sums that are never stored.
+  const auto copy_x = [&](int trip, u32 stage) {
+    for (int o = 0; o < OCTETS; ++o)
+      copy_async(base + stage + o * 512 + x_place(lane / 4, lane % 4), x_from[o] + u32(trip) * u32(WARPS * 32), trip < trips && 8 * o + lane / 4 < rows);
+  };
+
+#if PREFETCH && __CUDA_ARCH__ >= 900
+  // L2 is coherent, so this is safe however early it comes.
+  if (lane < strips && blockIdx.y == 0) {
+    const u32 share = min(u32(across) * GROUP_BYTES, u32(PREFETCH)) / WARPS / 16 * 16;
+    if (share) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(trellis + (first_strip + lane) * across * GROUP_BYTES + warp * share), "r"(share));
+  }
+#endif
+  if (TRIGGER == 0) let_next_kernel_start();
+  if (!SETTLED) wait_for_earlier_kernels();
+#pragma unroll
+  for (int s = 0; s < STAGES - 1; ++s) {
+    copy_bits(s, ring + s * STAGE_BYTES);
+    if (!SETTLED) copy_x(s, ring + s * STAGE_BYTES), commit_copies();
+  }
+  fill_table<THREADS>(tlut);
+  if (SETTLED) {
+    wait_for_earlier_kernels();
+#pragma unroll
+    for (int s = 0; s < STAGES - 1; ++s) copy_x(s, ring + s * STAGE_BYTES), commit_copies();
+  }
+  __syncthreads();
+
+  float sums[STRIPS][2][OCTETS][4] = {};
+  for (int lap = 0; lap < trips; lap += STAGES) {
+#pragma unroll
+    for (int s = 0; s < STAGES; ++s) {
+      if (lap + s >= trips) break;
+      asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+      __syncwarp();
+      const u32 stage = ring + s * STAGE_BYTES, spent = ring + (s + STAGES - 1) % STAGES * STAGE_BYTES;
+      copy_bits(lap + s + STAGES - 1, spent), copy_x(lap + s + STAGES - 1, spent), commit_copies();
+      u32 b[OCTETS][4];
+      for (int o = 0; o < OCTETS; ++o)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(b[o][0]), "=r"(b[o][1]), "=r"(b[o][2]), "=r"(b[o][3])
+                     : "r"(base + stage + o * 512 + x_place(lane % 8, lane / 8)) : "memory");
+#pragma unroll
+      for (int strip = 0; strip < STRIPS; ++strip) {
+        u32 a[4][4];
+        decode_group(LaneBits(reinterpret_cast<const LaneBits*>(shared_memory + stage + strip * GROUP_BYTES)[lane]), a);
+        for (int tile = 0; tile < 4; ++tile)
+          for (int o = 0; o < OCTETS; ++o) mma(sums[strip][tile % 2][o], a[tile], b[o][tile / 2 * 2], b[o][tile / 2 * 2 + 1]);
+      }
+    }
+  }
+  if (TRIGGER == 1) let_next_kernel_start();
+
+  // [warp][row of x][row of D], over the table and the rings. Four spare floats a row spread the stores over the banks.
+  constexpr int WIDTH = 32 * STRIPS, PITCH = WIDTH + 4;
+  float* partial = reinterpret_cast<float*>(shared_memory);
+  __syncthreads();
+  for (int strip = 0; strip < STRIPS; ++strip)
+    for (int i = 0; i < 2; ++i)
+      for (int o = 0; o < OCTETS; ++o)
+        for (int c = 0; c < 4; ++c)
+          partial[((warp * OCTETS + o) * 8 + lane % 4 * 2 + c % 2) * PITCH + 32 * strip + 16 * i + 8 * (c / 2) + lane / 4] = sums[strip][i][o][c];
+  __syncthreads();
+  for (int item = threadIdx.x; item < rows * WIDTH; item += THREADS) {
+    const int row = item / WIDTH, column = item % WIDTH;
+    float sum = 0;
+#pragma unroll
+    for (int w = 0; w < WARPS; ++w) sum += partial[(w * OCTETS * 8 + row) * PITCH + column];
+    if (32 * first_strip + column < out_features) y[(first_row + row) * out_features + 32 * first_strip + column] = narrow<Out>(sum);
+  }
+}

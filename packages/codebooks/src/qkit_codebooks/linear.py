@@ -1,0 +1,82 @@
+"""The whole layer as one operation: scale, transform, product, transform, scale."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._checks import check_float, check_same_device
+from ._dispatch import forms_for, operation
+from .matmul import check_operands, decode_matrix, outer_sum, table_gradient
+from .spec import MatrixSpec, spec_of
+from .transform import sharded_hadamard
+
+
+@operation(
+    "trellis_linear", "(Tensor x, Tensor trellis, Tensor? tlut, Tensor SU, Tensor SV, Tensor? bias, str spec) -> Tensor"
+)
+def _linear(forms: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
+    if len(x) == 0:
+        return _new_output(x, *arguments)
+    spec = spec_of(arguments[-1])
+    forms = forms_for(forms, x.dtype, spec.in_features // spec.in_shards, spec.out_features // spec.out_shards)
+    return forms.trellis_linear(x, *arguments[:-1], spec).contiguous()
+
+
+@_linear.register_fake
+def _new_output(x: Tensor, *arguments: Any) -> Tensor:
+    return x.new_empty(x.shape[0], spec_of(arguments[-1]).out_features)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, trellis, tlut, SU, SV, _, spec = inputs
+    frozen = not any(t is not None and t.requires_grad for t in (tlut, SU, SV))
+    ctx.save_for_backward(None if frozen else x, trellis, tlut, SU, SV)
+    ctx.spec = spec_of(spec)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, trellis, tlut, SU, SV), spec = ctx.saved_tensors, ctx.spec
+    needs_x, _, needs_tlut, needs_SU, needs_SV, needs_bias, _ = ctx.needs_input_grad
+    # float16 has too little range for the gradients in between, which SV makes small.
+    product_dtype = torch.float32 if grad.dtype == torch.float16 else grad.dtype
+    grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    w = sharded_hadamard(grad * SV, spec.out_shards, transpose=True)
+    grad_x = grad_tlut = grad_SU = grad_SV = None
+    if needs_x or needs_SU:
+        back = w.to(product_dtype) @ decode_matrix(trellis, tlut, spec, product_dtype)
+        z = sharded_hadamard(back.to(grad.dtype), spec.in_shards)
+        grad_x, grad_SU = z * SU if needs_x else None, (z * x).sum(0) if needs_SU else None
+    if needs_tlut:
+        rotated = sharded_hadamard(x.to(grad.dtype) * SU, spec.in_shards, transpose=True)
+        grad_tlut = table_gradient(outer_sum(w, rotated), trellis, tlut, spec)
+    if needs_SV:  # recomputed, since SV may hold zeros and so cannot be divided out of the output
+        grad_SV = (grad * _linear(x.to(product_dtype), trellis, tlut, SU, torch.ones_like(SV), None, spec.key)).sum(0)
+    return grad_x, None, grad_tlut, grad_SU, grad_SV, grad.sum(0) if needs_bias else None, None
+
+
+_linear.register_autograd(_backward, setup_context=_keep)
+
+
+def trellis_linear(
+    x: Tensor, trellis: Tensor, tlut: Tensor | None, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec
+) -> Tensor:
+    """SV ⊙ (G_out D G_inᵀ (SU ⊙ x)) + bias for x [..., in_features], in the dtype of x.
+
+    Differentiable in everything but `trellis`. The other tensors may have any float dtype.
+    """
+    check_operands(x, trellis, tlut, spec)
+    check_float("SU", SU, (spec.in_features,))
+    check_float("SV", SV, (spec.out_features,))
+    if bias is not None:
+        check_float("bias", bias, (spec.out_features,))
+    check_same_device("x", x, SU=SU, SV=SV, bias=bias)
+    y = _linear(x.reshape(-1, spec.in_features), trellis, tlut, SU, SV, bias, spec.key)
+    return y.view(*x.shape[:-1], spec.out_features)
+
+
+def rotated_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:
+    """G_out D G_inᵀ in float32: the layer's weight, but for the scales SV of its rows and SU of its columns."""
+    half_done = sharded_hadamard(decode_matrix(trellis, tlut, spec), spec.in_shards)
+    return sharded_hadamard(half_done.T, spec.out_shards).T.contiguous()

@@ -1,0 +1,90 @@
+"""Paths as rings of bits, and the two matrix layouts.
+
+These are a few whole-tensor operations each, so they serve as the implementation on every device.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..code import Code
+from ..spec import MatrixSpec
+
+
+def _join(bits: Tensor) -> Tensor:
+    """The integers whose bits, most significant first, lie along the last axis."""
+    shifts = torch.arange(bits.shape[-1] - 1, -1, -1, dtype=torch.int32, device=bits.device)
+    return (bits << shifts).sum(dim=-1, dtype=torch.int32)
+
+
+def _split(numbers: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(width - 1, -1, -1, dtype=torch.int32, device=numbers.device)
+    return ((numbers.int()[..., None] >> shifts) & 1).flatten(-2)
+
+
+def pack(states: Tensor, code: Code) -> Tensor:
+    """Tail-biting paths [..., N] as int16 words: the top K * V bits of each state, in order."""
+    ring = _split(states.int() >> (code.L - code.step_bits), code.step_bits)
+    return _join(F.pad(ring, (0, -ring.shape[-1] % 16)).unflatten(-1, (-1, 16))).to(torch.int16)
+
+
+def unpack(packed: Tensor, code: Code, T: int) -> Tensor:
+    """The int32 paths [..., T / V] of packed sequences of T weights."""
+    start = torch.arange(T // code.V, device=packed.device) * code.step_bits
+    words = F.pad(packed.long() & 0xFFFF, (0, 2))
+
+    def window(at: Tensor) -> Tensor:
+        three = words[..., at // 16] << 32 | words[..., at // 16 + 1] << 16 | words[..., at // 16 + 2]
+        return three >> (48 - code.L - at % 16) & ((1 << code.L) - 1)
+
+    # A window that passes the end of the ring takes its last bits from the start.
+    wrapped = (start + code.L - T * code.K).clamp(min=0)
+    return (window(start) >> wrapped << wrapped | window(start[:1] * 0) >> (code.L - wrapped)).int()
+
+
+def to_tiles(matrix: Tensor, spec: MatrixSpec) -> Tensor:
+    """A matrix of whole tiles as sequences [tile rows, tile columns, T], in the order of the search."""
+    tiles = matrix.unflatten(1, (-1, spec.td_y)).unflatten(0, (-1, spec.td_x)).transpose(1, 2)
+    if spec.layout == "kernel":  # row bits p1 | p7 p6 p5, column bits p2 | p4 p3 | p0
+        tiles = tiles.reshape(*tiles.shape[:2], 2, 8, 2, 4, 2).permute(0, 1, 3, 5, 4, 2, 6)
+    return tiles.flatten(2)
+
+
+def from_tiles(tiles: Tensor, spec: MatrixSpec) -> Tensor:
+    """The inverse of `to_tiles`."""
+    down, across = tiles.shape[:2]
+    if spec.layout == "kernel":
+        tiles = tiles.reshape(down, across, 8, 4, 2, 2, 2).permute(0, 1, 5, 2, 4, 3, 6)
+    return tiles.reshape(down, across, spec.td_x, spec.td_y).transpose(1, 2).reshape(down * spec.td_x, -1)
+
+
+def _swap_bytes(data: Tensor) -> Tensor:
+    return data.reshape(-1, 2).flip(1)
+
+
+def store_tiles(words: Tensor, spec: MatrixSpec) -> Tensor:
+    """Packed tiles [tile rows, tile columns, words] as the `trellis` tensor."""
+    if spec.layout == "kernel":
+        down, across = words.shape[0] // 2, words.shape[1] // 2
+        ring = _swap_bytes(words.contiguous().view(torch.uint8)).view(down, 2, across, 2, 32, spec.code.K)
+        words = ring.permute(0, 2, 4, 3, 1, 5).flip(5).contiguous().view(-1).view(torch.int16)
+    return words.reshape(spec.trellis_shape)
+
+
+def load_tiles(trellis: Tensor, spec: MatrixSpec) -> Tensor:
+    """The inverse of `store_tiles`."""
+    down, across = spec.padded_shape[0] // spec.td_x, spec.padded_shape[1] // spec.td_y
+    if spec.layout == "kernel":
+        groups = trellis.contiguous().view(torch.uint8).view(down // 2, across // 2, 32, 2, 2, spec.code.K)
+        trellis = _swap_bytes(groups.flip(5).permute(0, 4, 1, 3, 2, 5)).view(torch.int16)
+    return trellis.reshape(down, across, -1)
+
+
+def pack_matrix(states: Tensor, spec: MatrixSpec) -> Tensor:
+    """The `trellis` tensor of paths [tile rows, tile columns, T / V]."""
+    return store_tiles(pack(states, spec.code), spec)
+
+
+def unpack_matrix(trellis: Tensor, spec: MatrixSpec) -> Tensor:
+    """The inverse of `pack_matrix`."""
+    return unpack(load_tiles(trellis, spec), spec.code, spec.tile_size)

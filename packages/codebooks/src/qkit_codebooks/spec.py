@@ -1,0 +1,148 @@
+"""How one weight matrix is stored."""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ._checks import check_choice, check_int, check_same_device, check_shape, check_tensor
+from .code import Code
+from .factors import transform_name
+
+LAYOUTS = ("plain", "kernel")
+
+
+def fits_kernel_layout(code: Code, td_x: int, td_y: int) -> bool:
+    """A lane of the kernel layout holds 8 weights of a 16 x 16 tile."""
+    return (td_x, td_y) == (16, 16) and 8 % code.V == 0
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """The code, shape, layout and sharding of a packed matrix: all that is needed to read its tensors.
+
+    Attributes:
+        layout: "kernel" (tensor-core order, 16 x 16 tiles in 2 x 2 groups) or "plain" (row-major tiles).
+        td_x: Rows of a tile.
+        td_y: Columns of a tile.
+        rcp: 0 for whole transforms, 1 if the inputs are transformed in shards, 2 if the outputs are.
+        tp_rank: The number of shards (the name is QTIP's); ignored when `rcp` is 0.
+    """
+
+    code: Code
+    out_features: int
+    in_features: int
+    layout: str = "kernel"
+    td_x: int = 16
+    td_y: int = 16
+    rcp: int = 0
+    tp_rank: int = 8
+    # The spec as one string, which is how it passes through torch's dispatcher.
+    key: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name in ("out_features", "in_features", "td_x", "td_y"):
+            check_int(name, getattr(self, name), 1)
+        check_int("rcp", self.rcp, 0, 2)
+        check_int("tp_rank", self.tp_rank, 1 if self.rcp else 0)
+        check_choice("layout", self.layout, LAYOUTS)
+        if self.td_y % self.code.V:
+            raise ValueError(f"td_y must be a multiple of V={self.code.V}, got {self.td_y}")
+        self.code.check_length("td_x * td_y", self.tile_size)
+        if self.layout == "kernel" and not fits_kernel_layout(self.code, self.td_x, self.td_y):
+            raise ValueError(f"layout 'kernel' needs td_x = td_y = 16, got {self.td_x} and {self.td_y}")
+        for name, shards in (("in_features", self.in_shards), ("out_features", self.out_shards)):
+            if getattr(self, name) % shards:
+                raise ValueError(
+                    f"{name} must be a multiple of tp_rank={shards} when rcp={self.rcp}, got {getattr(self, name)}"
+                )
+        object.__setattr__(self, "key", json.dumps(self.to_dict()))
+
+    @classmethod
+    def for_qtip(
+        cls, code: Code, out_features: int, in_features: int, td_x: int, td_y: int, rcp: int = 0, tp_rank: int = 8
+    ) -> Self:
+        """The spec of a matrix written by QTIP, whose files do not name their layout and are never padded."""
+        published = (code.decode_mode, code.L, code.V, code.tlut_bits, td_x, td_y) == ("quantlut_sym", 16, 2, 9, 16, 16)
+        layout = "kernel" if published and code.K in (2, 3, 4) else "plain"
+        spec = cls(code, out_features, in_features, layout, td_x, td_y, rcp, tp_rank)
+        if spec.padded_shape != spec.shape:
+            raise ValueError(
+                f"out_features and in_features of a QTIP matrix in the {layout} layout must be multiples of "
+                f"{spec.group[0]} and {spec.group[1]}, got {out_features} and {in_features}"
+            )
+        return spec
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    @property
+    def tile_size(self) -> int:
+        return self.td_x * self.td_y
+
+    @property
+    def group(self) -> tuple[int, int]:
+        """The smallest block of weights that is stored in one piece."""
+        return (32, 32) if self.layout == "kernel" else (self.td_x, self.td_y)
+
+    @property
+    def padded_shape(self) -> tuple[int, int]:
+        """The stored matrix; the weight is its top left corner."""
+        rows, columns = self.group
+        return self.out_features + -self.out_features % rows, self.in_features + -self.in_features % columns
+
+    @property
+    def trellis_shape(self) -> tuple[int, int]:
+        rows, columns = self.padded_shape
+        return rows * columns // self.tile_size, self.code.words(self.tile_size)
+
+    @property
+    def in_shards(self) -> int:
+        return self.tp_rank if self.rcp == 1 else 1
+
+    @property
+    def out_shards(self) -> int:
+        return self.tp_rank if self.rcp == 2 else 1
+
+    def check(self, trellis: Tensor, tlut: Tensor | None) -> None:
+        """Raise unless the tensors fit this spec. Kernels rely on it for their bounds."""
+        if check_tensor("trellis", trellis).dtype != torch.int16:
+            raise TypeError(f"trellis must be int16, got {trellis.dtype}")
+        check_shape("trellis", trellis, self.trellis_shape)
+        self.code.check_table(tlut)
+        check_same_device("trellis", trellis, tlut=tlut)
+
+    def _derived(self) -> dict[str, Any]:
+        return {
+            "padded_shape": list(self.padded_shape),
+            "in_transform": transform_name(self.in_features // self.in_shards),
+            "out_transform": transform_name(self.out_features // self.out_shards),
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """A JSON object, which also records the padded shape and the two transforms."""
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("code", "key")}
+        return asdict(self.code) | {"multipliers": list(self.code.multipliers)} | own | self._derived()
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. Refuses entries that are missing, unknown or inconsistent."""
+        code_names = [f.name for f in fields(Code)]
+        own_names = [f.name for f in fields(cls) if f.name not in ("code", "key")]
+        if odd := set(data) ^ {*code_names, *own_names, "padded_shape", "in_transform", "out_transform"}:
+            raise ValueError(f"a matrix spec has missing or unknown entries: {', '.join(sorted(odd))}")
+        spec = cls(Code(*(data[name] for name in code_names)), *(data[name] for name in own_names))
+        for name, value in spec._derived().items():
+            if data[name] != value:
+                raise ValueError(f"{name} must be {value!r} for a matrix of {list(spec.shape)}, got {data[name]!r}")
+        return spec
+
+
+@functools.cache
+def spec_of(key: str) -> MatrixSpec:
+    return MatrixSpec.from_dict(json.loads(key))

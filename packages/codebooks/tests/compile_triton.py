@@ -1,0 +1,44 @@
+"""Compiles every Triton kernel for the architecture given. A process of its own, since the interpreter must be off."""
+
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from qkit_codebooks import Code, MatrixSpec
+from qkit_codebooks._gpu import triton_matmul, triton_transform, triton_viterbi
+
+ARCH = int(sys.argv[1])
+
+
+def build(kernel, pointers, constants, **options):
+    absent = {name: None for name, kind in pointers.items() if kind is None}
+    kinds = {name: "constexpr" if name in constants | absent else pointers.get(name, "i32") for name in kernel.arg_names}
+    source = ASTSource(kernel, kinds, constants | absent)
+    built = triton.compile(source, target=GPUTarget("cuda", ARCH, 32), options={"num_stages": 1} | options)
+    assert built.metadata.shared <= 99 << 10, "more shared memory than the smallest supported GPU has"
+    print(kernel.__name__)
+
+
+for overlap in (None, "*i32"):
+    pointers = {"values": "*fp16", "x": "*fp32", "overlap": overlap, "states": "*i32", "history": "*fp32"}
+    build(triton_viterbi.viterbi_kernel, pointers, triton_viterbi.constants(16, 4, 2))
+
+for spec, dtype in (
+    (MatrixSpec(Code(16, 3, 2, "lattice", 9), 64, 64), "*fp32"),
+    (MatrixSpec(Code(16, 2, 2, "quantlut_sym", 9), 64, 64), "*bf16"),
+    (MatrixSpec(Code(14, 3, 1, "quantlut", 7), 64, 64, "plain", 3, 5), "*fp16"),
+    (MatrixSpec(Code(10, 2, 2, "lut", 10), 64, 64, "plain"), "*fp16"),
+    *((MatrixSpec(Code(16, 2, 1, mode, 0), 64, 64), "*fp16") for mode in ("1mad", "2mad", "3inst")),
+):
+    stored = {"trellis": "*u8", "tlut": "*fp16" if spec.code.has_table else None}
+    build(triton_matmul.decode_kernel, stored | {"out": dtype}, triton_matmul.constants(spec))
+    if dtype != "*fp16":
+        build(triton_matmul.matmul_kernel, stored | {"x": dtype, "y": dtype}, triton_matmul.constants(spec) | {"BATCH": 16})
+
+for n, shards, exact, inward in ((8192, 1, False, True), (11008, 1, False, False), (28672, 1, True, False), (24, 4, True, True)):
+    pointers = dict.fromkeys(("pre", "post", "bias")) | dict.fromkeys(("pre",) if inward else ("post", "bias"), "*fp32")
+    pointers |= {"x": "*bf16", "row_scale": "*fp32", "out": "*fp32" if exact else "*fp16", "left": "*fp16", "right": "*fp16"}
+    constants = triton_transform.constants(n, shards, exact, ARCH >= 90) | {"NORMALISE": inward}
+    build(triton_transform.transform_kernel, pointers, constants, num_warps=8)
