@@ -1,0 +1,5 @@
+"""The `qkit` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,155 @@
+"""The commands and their options. Each imports transformers only when it runs, so that `--help` does not wait."""
+
+import json
+import math
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from .progress import progress_display
+
+app = typer.Typer(
+    help="Compress language models to 2-4 bits and run them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Argument(help="A model folder, or a name on the Hugging Face Hub.", show_default=False)]
+Device = Annotated[str | None, typer.Option(help="Such as cpu, cuda or cuda:1.", show_default="the GPU, if there is one")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow the model's folder to bring Python code.")]
+Seed = Annotated[int, typer.Option(help="Decides every random choice.")]
+
+
+def _device(name: str | None) -> str:
+    return name or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _check_range(name: str, value: float, least: float, below: float = math.inf) -> None:
+    if not least <= value < below:
+        raise ValueError(f"{name} must be at least {least}{f' and below {below}' if below < math.inf else ''}, got {value}")
+
+
+def _quiet_libraries() -> None:
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+
+
+def _tokenizer(model: str, trust_remote_code: bool) -> Any:
+    from ..models.source import model_folder, read_tokenizer
+
+    return read_tokenizer(model_folder(model, trust_remote_code), trust_remote_code)
+
+
+@app.command()
+def quantize(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)],
+    format: Annotated[str, typer.Option(help="The weight format.")] = "trellis",
+    bits: Annotated[float, typer.Option(help="Bits per weight, from 1 to 8.")] = 4,
+    calibration: Annotated[
+        Path | None, typer.Option(help="A text file to calibrate on.", show_default="text that the model samples")
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None, typer.Option(help="How many tokens to calibrate on.", show_default="set by --effort")
+    ] = None,
+    effort: Annotated[str | None, typer.Option(help="fast or best.", show_default="fast on a CPU, best on a GPU")] = None,
+    device: Device = None,
+    seed: Seed = 0,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at the output.")] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compress a model, save it, and report how the saved one does."""
+    from ..models.job import Job, try_checkpoint, write_checkpoint
+    from .report import how_it_does, what_was_written
+
+    _quiet_libraries()
+    _check_range("seed", seed, 0, 2**63)
+    job = Job(
+        model, output, format, bits, effort, calibration, calibration_tokens, _device(device), seed, overwrite,
+        trust_remote_code,
+    )  # fmt: skip
+    with progress_display() as progress:
+        written = write_checkpoint(job, progress)
+    print(what_was_written(job, written), flush=True)
+    print(how_it_does(job, *try_checkpoint(job, written)))
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    text: Annotated[Path, typer.Option(help="The text file to score.", show_default=False)],
+    reference: Annotated[str | None, typer.Option(help="Also report the KL divergence from this model.")] = None,
+    windows: Annotated[int, typer.Option(help="How many windows to score, from the start of the text.")] = 8,
+    window_length: Annotated[int, typer.Option(help="Tokens in a window, if the model's context allows.")] = 1024,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Measure a model's perplexity on a text, in float32."""
+    from ..models import evaluation
+    from ..models.loading import load_model
+    from ..models.sampling import context_length
+    from ..models.text import read_tokens
+
+    _quiet_libraries()
+    _check_range("windows", windows, 1)
+    _check_range("window-length", window_length, 2)
+    tokenizer = _tokenizer(model, trust_remote_code)
+    tokens = read_tokens(text, tokenizer, least=2)
+    if reference is not None and _tokenizer(reference, trust_remote_code).get_vocab() != tokenizer.get_vocab():
+        raise ValueError(f"reference must have the same tokenizer as the model, but {reference!r} has another")
+    names = [model] if reference is None else [model, reference]
+    models = [load_model(name, _device(device), torch.float32, trust_remote_code) for name in names]
+    length = min(window_length, *(context_length(each.config) for each in models))
+    parts = [part for part in tokens[: windows * length].split(length) if len(part) > 1]
+    with progress_display() as progress:
+        result = evaluation.evaluate(models[0], None if reference is None else models[1], parts, progress)
+    if as_json:
+        print(json.dumps({key: value for key, value in asdict(result).items() if value is not None}))
+        return
+    print(f"Perplexity {result.perplexity:.3f} on {result.tokens:,} tokens")
+    if reference is not None:
+        print(f"Reference  {result.reference_perplexity:.3f}; KL divergence from it {result.kl:.4f} nats per token")
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str | None, typer.Argument(help="What to say to the model.", show_default="a sample question")] = None,
+    prompt_option: Annotated[str | None, typer.Option("--prompt", "-p", help="The same as PROMPT.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")] = False,
+    device: Device = None,
+    seed: Seed = 0,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Print a model's answer to a prompt."""
+    from ..models.job import PROMPT
+    from ..models.loading import load_model
+    from ..models.sampling import reply
+
+    _quiet_libraries()
+    _check_range("max-new-tokens", max_new_tokens, 1)
+    _check_range("temperature", temperature, 0)
+    _check_range("seed", seed, 0, 2**63)
+    given = [each for each in (prompt, prompt_option) if each is not None] or [PROMPT]
+    if len(given) > 1:
+        raise ValueError(f"give the prompt once, got {prompt!r} and --prompt {prompt_option!r}")
+    loaded = load_model(model, _device(device), None, trust_remote_code)
+    torch.manual_seed(seed)
+    print(reply(loaded, _tokenizer(model, trust_remote_code), given[0], max_new_tokens, temperature, chat=not raw))
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError, torch.OutOfMemoryError) as error:
+        sys.exit(f"qkit: {' '.join(str(error).split())}")

@@ -1,0 +1,1 @@
+"""Whole transformers models: calibration, the pipeline, checkpoints and evaluation."""
