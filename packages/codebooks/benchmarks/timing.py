@@ -1,5 +1,6 @@
 """How the benchmarks time and check."""
 
+import itertools
 import statistics
 import time
 
@@ -24,7 +25,7 @@ def graph_us(run, weights):
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)) * 1e3 / len(weights)
+    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) * 1e3 / len(weights)
 
 
 def wall_seconds(run, repeats=5, calls=1):

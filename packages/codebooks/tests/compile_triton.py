@@ -3,18 +3,19 @@
 import sys
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-
 from qkit_codebooks import Code, MatrixSpec
 from qkit_codebooks._gpu import triton_matmul, triton_transform, triton_viterbi
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 ARCH = int(sys.argv[1])
 
 
 def build(kernel, pointers, constants, **options):
     absent = {name: None for name, kind in pointers.items() if kind is None}
-    kinds = {name: "constexpr" if name in constants | absent else pointers.get(name, "i32") for name in kernel.arg_names}
+    kinds = {
+        name: "constexpr" if name in constants | absent else pointers.get(name, "i32") for name in kernel.arg_names
+    }
     source = ASTSource(kernel, kinds, constants | absent)
     built = triton.compile(source, target=GPUTarget("cuda", ARCH, 32), options={"num_stages": 1} | options)
     assert built.metadata.shared <= 99 << 10, "more shared memory than the smallest supported GPU has"
@@ -35,10 +36,25 @@ for spec, dtype in (
     stored = {"trellis": "*u8", "tlut": "*fp16" if spec.code.has_table else None}
     build(triton_matmul.decode_kernel, stored | {"out": dtype}, triton_matmul.constants(spec))
     if dtype != "*fp16":
-        build(triton_matmul.matmul_kernel, stored | {"x": dtype, "y": dtype}, triton_matmul.constants(spec) | {"BATCH": 16})
+        build(
+            triton_matmul.matmul_kernel,
+            stored | {"x": dtype, "y": dtype},
+            triton_matmul.constants(spec) | {"BATCH": 16},
+        )
 
-for n, shards, exact, inward in ((8192, 1, False, True), (11008, 1, False, False), (28672, 1, True, False), (24, 4, True, True)):
+for n, shards, exact, inward in (
+    (8192, 1, False, True),
+    (11008, 1, False, False),
+    (28672, 1, True, False),
+    (24, 4, True, True),
+):
     pointers = dict.fromkeys(("pre", "post", "bias")) | dict.fromkeys(("pre",) if inward else ("post", "bias"), "*fp32")
-    pointers |= {"x": "*bf16", "row_scale": "*fp32", "out": "*fp32" if exact else "*fp16", "left": "*fp16", "right": "*fp16"}
+    pointers |= {
+        "x": "*bf16",
+        "row_scale": "*fp32",
+        "out": "*fp32" if exact else "*fp16",
+        "left": "*fp16",
+        "right": "*fp16",
+    }
     constants = triton_transform.constants(n, shards, exact, ARCH >= 90) | {"NORMALISE": inward}
     build(triton_transform.transform_kernel, pointers, constants, num_warps=8)

@@ -6,7 +6,6 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
 from qkit_codebooks import _dispatch, reference
 from qkit_codebooks._cpu import library
 

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
-
 from qkit_codebooks import Code, Codebook, MatrixSpec
+from safetensors.torch import load_file
 
 _DATA = Path(__file__).parent / "data"
 _CASES = json.loads((_DATA / "trellis.json").read_text())["cases"]

@@ -8,7 +8,6 @@ import torch
 from helpers import codebook_of, golden, load
 from hypothesis import given
 from hypothesis import strategies as st
-
 from qkit_codebooks import Code, Codebook, default_table
 
 

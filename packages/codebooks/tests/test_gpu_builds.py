@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import HYB, LATTICE
-
 from qkit_codebooks import Code
 from qkit_codebooks._gpu import cuda_matmul, cuda_viterbi, nvrtc
 
@@ -60,6 +59,8 @@ def test_a_damaged_cache_file_is_rebuilt(tmp_path):
 @pytest.mark.parametrize("arch", ["80", "90"])
 def test_triton_kernels_compile(arch):
     script = Path(__file__).with_name("compile_triton.py")
-    done = subprocess.run([sys.executable, script, arch], env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, arch], env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert set(done.stdout.split()) == {"viterbi_kernel", "decode_kernel", "matmul_kernel", "transform_kernel"}

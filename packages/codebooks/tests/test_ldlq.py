@@ -1,7 +1,6 @@
 import pytest
 import torch
 from helpers import codebook_of, golden, load, rel, spec_of
-
 from qkit_codebooks import Codebook, quantize_matrix, trellis_linear
 from qkit_codebooks.hessian import feedback_for
 from qkit_codebooks.ldlq import rotate

@@ -14,7 +14,6 @@ from helpers import (
 )
 from hypothesis import assume, given
 from hypothesis import strategies as st
-
 from qkit_codebooks import Code, MatrixSpec, decode_matrix, reference, trellis_linear, trellis_matmul
 from qkit_codebooks.code import COMPUTED_MODES, DECODE_MODES
 
@@ -138,7 +137,10 @@ def test_fault_7_any_batch_and_shape_has_gradients(backend, device, dtype):
     grad = torch.randn(1, 48).to(device, dtype)
     leaves = [t.requires_grad_() for t in (torch.randn(1, 40).to(device, dtype), *(t.float() for t in floats))]
     wide = [t.detach().double().requires_grad_() for t in leaves]
-    for run, exact, count in ((trellis_matmul, reference.trellis_matmul, 2), (trellis_linear, reference.trellis_linear, 5)):
+    for run, exact, count in (
+        (trellis_matmul, reference.trellis_matmul, 2),
+        (trellis_linear, reference.trellis_linear, 5),
+    ):
         got = torch.autograd.grad(run(leaves[0], trellis, *leaves[1:count], spec), leaves[:count], grad)
         want = torch.autograd.grad(exact(wide[0], trellis, *wide[1:count], spec), wide[:count], grad.double())
         for a, b in zip(got, want, strict=True):

@@ -5,7 +5,6 @@ import torch
 from helpers import codebook_of, golden, load
 from hypothesis import given
 from hypothesis import strategies as st
-
 from qkit_codebooks import Codebook, reference, viterbi
 
 
@@ -77,7 +76,6 @@ def test_large_trellises(backend, device, L, K, V, rows):
 
 def test_ties_go_to_the_smallest_state(backend, device):
     assert not viterbi(torch.randn(2, 6, device=device), torch.ones(256, 1, device=device), 2).any()
-
 
 
 def test_default_code_distortion(device):

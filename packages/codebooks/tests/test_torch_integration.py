@@ -3,7 +3,6 @@
 import pytest
 import torch
 from helpers import LATTICE, assert_rows_close, random_layer
-
 from qkit_codebooks import Codebook, MatrixSpec, hadamard, reference, trellis_linear, trellis_matmul
 
 SPEC = MatrixSpec(LATTICE[2], 48, 96)

@@ -33,7 +33,9 @@ def forms_for(forms: ModuleType, dtype: torch.dtype, *sizes: int) -> ModuleType:
         return reference
     for n in sizes:
         if not forms.transforms(n):
-            warn_slow(f"no kernel has the transform of size {n} (its factor has order {factor_order(n)}): using PyTorch's")
+            warn_slow(
+                f"no kernel has the transform of size {n} (its factor has order {factor_order(n)}): using PyTorch's"
+            )
             return reference
     return forms
 

@@ -52,7 +52,9 @@ def _shard_rms(rotated: Tensor, spec: MatrixSpec) -> Tensor:
     m, n = spec.shape
     parts = rotated.reshape(spec.out_shards, m // spec.out_shards, spec.in_shards, n // spec.in_shards)
     rms = parts.square().mean((1, 3)).sqrt().flatten()
-    return rms.repeat_interleave(n // len(rms))[None] if spec.rcp == 1 else rms.repeat_interleave(m // len(rms))[:, None]
+    return (
+        rms.repeat_interleave(n // len(rms))[None] if spec.rcp == 1 else rms.repeat_interleave(m // len(rms))[:, None]
+    )
 
 
 def _round_blocks(

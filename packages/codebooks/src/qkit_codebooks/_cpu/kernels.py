@@ -30,7 +30,12 @@ def viterbi(x: Tensor, values: Tensor, K: int, overlap: Tensor | None) -> Tensor
 def _transform(x: Tensor, out: Tensor, transpose: bool, shards: int, *pre_post_bias: Tensor | None) -> Tensor:
     rows, n = len(x), x.shape[1] // shards
     order, workers = factor_order(n), max(min(torch.get_num_threads(), x.numel() >> 14), 1)
-    tensors = *map(_floats, (x, *pre_post_bias)), factor(order, transpose, torch.float32), out, out.new_empty(workers, n)
+    tensors = (
+        *map(_floats, (x, *pre_post_bias)),
+        factor(order, transpose, torch.float32),
+        out,
+        out.new_empty(workers, n),
+    )
     call("qkit_transform", *tensors, rows, shards, n, order, out.stride(0), workers)
     return out
 

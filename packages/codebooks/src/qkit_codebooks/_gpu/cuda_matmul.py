@@ -49,7 +49,9 @@ def plan_matmul(
 
     fitting = [s for s in (4, 3, 2, 1) if s * octets <= 128 // warps and shared_bytes(s, 3) <= gpu.shared_bytes] or [1]
     strips = min(fitting, key=lambda s: math.ceil(down / s / gpu.processors) * s)
-    stages = max(s for s in range(2, TUNE.get("stages", 4) + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes)
+    stages = max(
+        s for s in range(2, TUNE.get("stages", 4) + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes
+    )
     tiling = {"WARPS": warps, "STRIPS": strips, "OCTETS": octets, "STAGES": stages, "SETTLED": int(settled)}
     tiling |= {"PREFETCH": TUNE.get("prefetch", 0), "TRIGGER": TUNE.get("trigger", 0)}
     defines = _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]}
@@ -72,7 +74,9 @@ def matmul(x: Tensor, trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: to
 @functools.cache
 def plan_decode(code: Code, entry: torch.dtype, half: torch.dtype) -> Kernel:
     defines = _code_defines(code, entry, half) | {"WARPS": _DECODE_WARPS}
-    return Kernel(("fragments", "decode"), tuple(defines.items()), 32 * _DECODE_WARPS, _TABLE_BYTES + _DECODE_WARPS * 2560)
+    return Kernel(
+        ("fragments", "decode"), tuple(defines.items()), 32 * _DECODE_WARPS, _TABLE_BYTES + _DECODE_WARPS * 2560
+    )
 
 
 def decode(trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:
@@ -80,5 +84,14 @@ def decode(trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype) 
     out = trellis.new_empty(spec.padded_shape, dtype=dtype)
     down, across = (size // 32 for size in spec.padded_shape)
     blocks = min(math.ceil(down * across / _DECODE_WARPS), 2 * gpu_of(out.device).processors)
-    launch(plan_decode(spec.code, tlut.dtype, dtype), out.device, (blocks, 1), aligned(trellis), aligned(tlut), out, down, across)
+    launch(
+        plan_decode(spec.code, tlut.dtype, dtype),
+        out.device,
+        (blocks, 1),
+        aligned(trellis),
+        aligned(tlut),
+        out,
+        down,
+        across,
+    )
     return out

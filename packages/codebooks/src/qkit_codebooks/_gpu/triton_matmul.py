@@ -14,7 +14,17 @@ BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_BATCH = 16, 64, 16
 
 
 @triton.jit
-def _window(trellis, down, across, groups, at, L: tl.constexpr, K: tl.constexpr, BYTES: tl.constexpr, KERNEL_LAYOUT: tl.constexpr):
+def _window(
+    trellis,
+    down,
+    across,
+    groups,
+    at,
+    L: tl.constexpr,
+    K: tl.constexpr,
+    BYTES: tl.constexpr,
+    KERNEL_LAYOUT: tl.constexpr,
+):
     """L bits of tile (down, across) from bit `at` on; past the last byte they come from the first."""
     four = tl.zeros(at.shape, tl.uint32)
     for i in tl.static_range(4):
@@ -42,7 +52,9 @@ def _as_half(bits):
 
 
 @triton.jit
-def _value(s, v, tlut, MODE: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, INDEX_HASH: tl.constexpr, SIGN_HASH: tl.constexpr):
+def _value(
+    s, v, tlut, MODE: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, INDEX_HASH: tl.constexpr, SIGN_HASH: tl.constexpr
+):
     """Component v of the uint32 state s."""
     if MODE == "1mad":
         value = _byte_sum(s * 34038481 + 76625530)
@@ -100,7 +112,9 @@ def decode_kernel(
     across = tl.cdiv(n, COLUMNS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    w = _weights(trellis, tlut, row, column, m, n, groups, L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, KERNEL_LAYOUT)
+    w = _weights(
+        trellis, tlut, row, column, m, n, groups, L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, KERNEL_LAYOUT
+    )
     tl.store(out + row.to(tl.int64) * n + column, w, mask=(row < m) & (column < n))
 
 
@@ -117,7 +131,8 @@ def matmul_kernel(
     for start in range(0, n, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
         w = _weights(
-            trellis, tlut, row, column[None, :], m, n, groups, L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, KERNEL_LAYOUT
+            trellis, tlut, row, column[None, :], m, n, groups,
+            L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, KERNEL_LAYOUT,
         )  # fmt: skip
         inputs = tl.load(x + item * n + column[:, None], mask=(item < batch) & (column[:, None] < n), other=0.0)
         total = tl.dot(w.to(inputs.dtype), inputs, total, input_precision="ieee")
@@ -156,6 +171,15 @@ def matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dt
     grid = triton.cdiv(m, BLOCK_ROWS), triton.cdiv(len(x), BLOCK_BATCH)
     with torch.cuda.device_of(x):
         matmul_kernel[grid](
-            x.contiguous(), *_stored(trellis, tlut), y, len(x), m, n, groups, **constants(spec), BATCH=BLOCK_BATCH, num_stages=1
+            x.contiguous(),
+            *_stored(trellis, tlut),
+            y,
+            len(x),
+            m,
+            n,
+            groups,
+            **constants(spec),
+            BATCH=BLOCK_BATCH,
+            num_stages=1,
         )
     return y

@@ -57,7 +57,9 @@ def viterbi_kernel(
         tl.debug_barrier()
 
         if overlap is None:
-            state = _cheapest(values, own, best, tl.zeros((), tl.int32), 1, G * BRANCHES, STEP_BITS, V, BLOCK_J * BLOCK_D)
+            state = _cheapest(
+                values, own, best, tl.zeros((), tl.int32), 1, G * BRANCHES, STEP_BITS, V, BLOCK_J * BLOCK_D
+            )
         else:
             state = _cheapest(values, own, best, tl.load(overlap + row) & (G - 1), G, BRANCHES, STEP_BITS, V, BLOCK_D)
         tl.store(states + place + steps - 1, state)
@@ -70,7 +72,13 @@ def viterbi_kernel(
 
 def constants(L: int, k: int, V: int) -> dict[str, int]:
     block_d = min(1 << k, 64)
-    return {"G": 1 << (L - k), "STEP_BITS": k, "V": V, "BLOCK_J": min(1 << (L - k), 2048 // block_d), "BLOCK_D": block_d}
+    return {
+        "G": 1 << (L - k),
+        "STEP_BITS": k,
+        "V": V,
+        "BLOCK_J": min(1 << (L - k), 2048 // block_d),
+        "BLOCK_D": block_d,
+    }
 
 
 def viterbi(x: Tensor, values: Tensor, L: int, k: int, overlap: Tensor | None, states: Tensor) -> None:

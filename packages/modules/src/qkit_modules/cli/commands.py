@@ -1,7 +1,9 @@
 """The commands and their options. Each imports transformers only when it runs, so that `--help` does not wait."""
 
+import ctypes
 import json
 import math
+import platform
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -20,7 +22,9 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, typer.Argument(help="A model folder, or a name on the Hugging Face Hub.", show_default=False)]
-Device = Annotated[str | None, typer.Option(help="Such as cpu, cuda or cuda:1.", show_default="the GPU, if there is one")]
+Device = Annotated[
+    str | None, typer.Option(help="Such as cpu, cuda or cuda:1.", show_default="the GPU, if there is one")
+]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow the model's folder to bring Python code.")]
 Seed = Annotated[int, typer.Option(help="Decides every random choice.")]
 
@@ -31,7 +35,9 @@ def _device(name: str | None) -> str:
 
 def _check_range(name: str, value: float, least: float, below: float = math.inf) -> None:
     if not least <= value < below:
-        raise ValueError(f"{name} must be at least {least}{f' and below {below}' if below < math.inf else ''}, got {value}")
+        raise ValueError(
+            f"{name} must be at least {least}{f' and below {below}' if below < math.inf else ''}, got {value}"
+        )
 
 
 def _quiet_libraries() -> None:
@@ -39,6 +45,12 @@ def _quiet_libraries() -> None:
 
     logging.set_verbosity_error()
     logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+
+
+def _share_freed_memory() -> None:
+    """glibc gives each thread a heap of its own, so every calibration batch would hold on to its peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
 
 
 def _tokenizer(model: str, trust_remote_code: bool) -> Any:
@@ -59,7 +71,9 @@ def quantize(
     calibration_tokens: Annotated[
         int | None, typer.Option(help="How many tokens to calibrate on.", show_default="set by --effort")
     ] = None,
-    effort: Annotated[str | None, typer.Option(help="fast or best.", show_default="fast on a CPU, best on a GPU")] = None,
+    effort: Annotated[
+        str | None, typer.Option(help="fast or best.", show_default="fast on a CPU, best on a GPU")
+    ] = None,
     device: Device = None,
     seed: Seed = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at the output.")] = False,
@@ -70,6 +84,7 @@ def quantize(
     from .report import how_it_does, what_was_written
 
     _quiet_libraries()
+    _share_freed_memory()
     _check_range("seed", seed, 0, 2**63)
     job = Job(
         model, output, format, bits, effort, calibration, calibration_tokens, _device(device), seed, overwrite,
@@ -122,7 +137,9 @@ def evaluate(
 @app.command()
 def generate(
     model: Model,
-    prompt: Annotated[str | None, typer.Argument(help="What to say to the model.", show_default="a sample question")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="What to say to the model.", show_default="a sample question")
+    ] = None,
     prompt_option: Annotated[str | None, typer.Option("--prompt", "-p", help="The same as PROMPT.")] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0,

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-
 from qkit_codebooks import Code, Codebook, MatrixSpec, quantize_matrix, rotated_matrix, trellis_linear
+from torch import Tensor
 
 from .base import QuantizedWeight, WeightFormat
 

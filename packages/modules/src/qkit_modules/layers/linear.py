@@ -18,7 +18,9 @@ def mismatch(name: str, tensor: Tensor | None, expected: Tensor) -> str | None:
     if tensor.shape != expected.shape:
         return f"{name} must have shape {list(expected.shape)}, got {list(tensor.shape)}"
     if not (tensor.is_floating_point() if expected.is_floating_point() else tensor.dtype == expected.dtype):
-        return f"{name} must be {'a float tensor' if expected.is_floating_point() else expected.dtype}, got {tensor.dtype}"
+        return (
+            f"{name} must be {'a float tensor' if expected.is_floating_point() else expected.dtype}, got {tensor.dtype}"
+        )
     return None
 
 
@@ -77,7 +79,8 @@ class QuantizedLinear(nn.Module):
 
     def extra_repr(self) -> str:
         bits = 8 * self.format.nbytes / (self.in_features * self.out_features)
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, {bits=:.2f}"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, {bits=:.2f}"
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         # Bits of another code or sharding can have the right shape; loading them would give wrong numbers in silence.

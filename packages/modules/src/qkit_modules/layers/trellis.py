@@ -5,9 +5,8 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
 from qkit_codebooks import Code, MatrixSpec, rotated_matrix
+from torch import Tensor, nn
 
 from ..formats.trellis import TrellisFormat
 from .linear import QuantizedLinear
@@ -80,7 +79,12 @@ class TrellisLinear(QuantizedLinear):
 
     @classmethod
     def from_qtip(
-        cls, tensors: Mapping[str, Tensor], quip_params: Mapping[str, Any], *, name: str | None = None, mode: str = "eval"
+        cls,
+        tensors: Mapping[str, Tensor],
+        quip_params: Mapping[str, Any],
+        *,
+        name: str | None = None,
+        mode: str = "eval",
     ) -> Self:
         """One layer of a QTIP checkpoint.
 

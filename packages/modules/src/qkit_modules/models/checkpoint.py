@@ -40,7 +40,7 @@ def formats_in(description: Mapping[str, Any]) -> dict[str, WeightFormat]:
         raise ValueError(
             f"format_version must be {VERSION}, got {description.get('format_version')!r}: a newer qkit may read it"
         )
-    formats = {}
+    formats: dict[str, WeightFormat] = {}
     try:
         for group in description["groups"]:
             formats |= dict.fromkeys(group["layers"], format_named(group["format"]).from_dict(group["settings"]))

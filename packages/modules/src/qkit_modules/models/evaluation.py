@@ -44,4 +44,6 @@ def evaluate(model: Any, reference: Any | None, windows: Sequence[Tensor], progr
         progress("Evaluating", done, len(windows))
     tokens = sum(len(window) - 1 for window in windows)
     perplexities = [math.exp(min(loss / tokens, 700)) for loss in losses]
-    return Evaluation(tokens, perplexities[0]) if reference is None else Evaluation(tokens, *perplexities[:2], kl / tokens)
+    if reference is None:
+        return Evaluation(tokens, perplexities[0])
+    return Evaluation(tokens, perplexities[0], perplexities[1], kl / tokens)

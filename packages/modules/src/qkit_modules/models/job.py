@@ -75,7 +75,9 @@ def write_checkpoint(job: Job, progress: Progress) -> Written:
     effort = job.effort or ("fast" if device.type == "cpu" else "best")
     form.plan((1, 1), job.bits, effort)
     if job.calibration_tokens is not None and job.calibration_tokens < calibration.LEAST_TOKENS:
-        raise ValueError(f"calibration-tokens must be at least {calibration.LEAST_TOKENS}, got {job.calibration_tokens}")
+        raise ValueError(
+            f"calibration-tokens must be at least {calibration.LEAST_TOKENS}, got {job.calibration_tokens}"
+        )
     budget = job.calibration_tokens or _BUDGETS[effort][job.calibration is None]
     checkpoint.check_destination(folder, job.overwrite)
 
@@ -102,7 +104,9 @@ def write_checkpoint(job: Job, progress: Progress) -> Written:
 
     record = {"layers": {name: asdict(result) for name, result in layers.items()}, "dense": plan.dense}
     tensors = checkpoint.tensors_to_store(model, read_tensors(source), dtypes)
-    checkpoint.save(folder, model, tokenizer, tensors, {"qkit_report.json": json.dumps(record, indent=1)}, job.overwrite)
+    checkpoint.save(
+        folder, model, tokenizer, tensors, {"qkit_report.json": json.dumps(record, indent=1)}, job.overwrite
+    )
     return Written(source, folder, effort, plan, layers, parameters, tokens.used.numel(), tokens.held_out)
 
 

@@ -29,7 +29,7 @@ def load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remot
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
         raise ValueError(f"{folder} must hold a causal language model, got one of type {config.model_type!r}")
     read_tensors(folder)  # for its clear errors about damaged and pickled files
-    model, found = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype or "auto",
         use_safetensors=True,
@@ -37,8 +37,11 @@ def load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remot
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
+    model, found = loaded
     if wrong := sorted({*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])}):
-        raise ValueError(f"{folder} disagrees with its config: {len(wrong)} tensors are missing or misshapen, {wrong[0]} first")
+        raise ValueError(
+            f"{folder} disagrees with its config: {len(wrong)} tensors are missing or misshapen, {wrong[0]} first"
+        )
     return model
 
 
@@ -47,7 +50,7 @@ def _parameters_on_meta() -> Iterator[None]:
     """Buffers stay real, since some, such as rotary frequencies, are computed and never stored."""
     thread = threading.get_ident()
 
-    def hook(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def hook(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -95,7 +98,9 @@ def _load_quantized(folder: Path, config: Any, dtype: torch.dtype | None, trust_
     try:
         formats = formats_in(config.quantization_config)
         with _parameters_on_meta():
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype, trust_remote_code=trust_remote_code)
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=dtype or config.dtype, trust_remote_code=trust_remote_code
+            )
         _insert_empty_layers(model, formats)
         model.load_state_dict(_checked_state(model, formats, stored), assign=True)
     except (ValueError, RuntimeError) as error:

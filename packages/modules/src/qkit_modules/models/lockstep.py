@@ -57,7 +57,7 @@ def _pause(block: nn.Module, args: Any, output: Any) -> None:
 
 
 def blocks_in_turn(model: nn.Module, blocks: Iterable[nn.Module], batches: Iterable[Tensor]) -> Generator[nn.Module]:
-    """Yields each block once, when all batches have passed through it and no further. Blocks that never run come last."""
+    """Yields each block once, when every batch has just passed it. Blocks that never run come last."""
     waiting, threads = list(dict.fromkeys(blocks)), [_Batch(model, tokens) for tokens in batches]
     with contextlib.ExitStack() as cleanup:
         for block in waiting:

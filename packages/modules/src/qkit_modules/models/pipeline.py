@@ -38,8 +38,9 @@ class _Hessians:
         return self.last[2]
 
     def add(self, layer: nn.Module, args: tuple[Tensor]) -> None:
-        (x,), (total, count) = args, self.sums.get(layer, (0, 0))
-        self.sums[layer] = self._lower_triangle(x) + total, count + x.numel() // x.shape[-1]
+        (x,), (total, count) = args, self.sums.get(layer, (None, 0))
+        product = self._lower_triangle(x)
+        self.sums[layer] = product.clone() if total is None else total.add_(product), count + x.numel() // x.shape[-1]
 
     def take(self, layer: nn.Module) -> Tensor | None:
         total, count = self.sums.pop(layer, (None, 0))
@@ -60,20 +61,23 @@ def quantize_layers(
     model: Any, formats: Mapping[str, WeightFormat], windows: Tensor, seed: int, progress: Progress
 ) -> dict[str, LayerResult]:
     """Replaces the layers that `formats` names, calibrating on `windows` of tokens [count, length]."""
-    names = {model.get_submodule(name): name for name in formats}
+    names: dict[Any, str] = {model.get_submodule(name): name for name in formats}
     blocks, hessians, results = decoder_blocks(model), _Hessians(), {}
     batches = windows.to(model.device).split(max(_BATCH_TOKENS // windows.shape[1], 1))
     hooks = {layer: layer.register_forward_pre_hook(hessians.add) for layer in names}
     progress("Quantizing blocks", 0, len(blocks))
     with contextlib.closing(blocks_in_turn(model, blocks, batches)) as turns:
         for done, block in enumerate(turns, 1):
-            for layer in [module for module in block.modules() if module in names]:
+            layers: list[Any] = [module for module in block.modules() if module in names]
+            for layer in layers:
                 name, hessian = names.pop(layer), hessians.take(layer)
                 hooks.pop(layer).remove()
                 # Seeded by name, so that a layer's bits do not depend on which other layers are quantized.
                 packed = formats[name].quantize(dense_weight(layer), hessian, zlib.crc32(f"{seed} {name}".encode()))
                 model.set_submodule(name, linear_for(packed.format, packed.tensors, layer.bias))
-                note = "no calibration token reached it; quantized without a Hessian" if hessian is None else packed.note
+                note = (
+                    "no calibration token reached it; quantized without a Hessian" if hessian is None else packed.note
+                )
                 results[name] = LayerResult(packed.error, note)
             progress("Quantizing blocks", done, len(blocks))
     return results

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 
 def continue_tokens(model: Any, prompts: Tensor, count: int, choose: Callable[[Tensor], Tensor]) -> Tensor:
-    """The prompts and exactly `count` more tokens, each chosen from the raw logits, whatever the model's own settings."""
+    """The prompts and exactly `count` more tokens, chosen from the raw logits, whatever the model's settings."""
 
     def force(_: Tensor, logits: Tensor) -> Tensor:
         return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0.0)
@@ -22,11 +22,15 @@ def continue_tokens(model: Any, prompts: Tensor, count: int, choose: Callable[[T
         model.generation_config = own
 
 
-def reply(model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, temperature: float = 0, chat: bool = True) -> str:
+def reply(
+    model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, temperature: float = 0, chat: bool = True
+) -> str:
     """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens."""
     if chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
     tokens = inputs["input_ids"].to(model.device)

@@ -42,7 +42,9 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # a config class may raise anything about its fields
         if "trust_remote_code" in str(error):
-            raise ValueError(f"{folder} needs its own Python code to run: allow that with --trust-remote-code") from error
+            raise ValueError(
+                f"{folder} needs its own Python code to run: allow that with --trust-remote-code"
+            ) from error
         raise ValueError(f"cannot read {folder / 'config.json'}: {first_line(error)}") from error
 
 
@@ -82,7 +84,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Every stored tensor, mapped from disk."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in weight_files(folder):
         with _opened(path) as file:
             tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
@@ -91,6 +93,10 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 def checked_device(name: torch.device | str) -> torch.device:
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"device must be one that this machine has, got {str(name)!r} ({first_line(error)})") from error
+        raise ValueError(
+            f"device must be one that this machine has, got {str(name)!r} ({first_line(error)})"
+        ) from error

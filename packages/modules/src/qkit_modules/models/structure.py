@@ -96,7 +96,9 @@ def plan_model(model: Any, format_for: Callable[[tuple[int, int]], WeightFormat]
     layers = {name: module for name, module in model.named_modules() if is_linear(module) and module in inside}
     trial = _trial_run(model, list(layers.values()))
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    stacks = [p for module in inside if "Conv" not in type(module).__name__ for p in module.parameters(False) if p.dim() == 3]
+    stacks = [
+        p for module in inside if "Conv" not in type(module).__name__ for p in module.parameters(False) if p.dim() == 3
+    ]
 
     def objection(module: Any, parameter: Tensor) -> str | None:
         if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():

@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def _json_lines(path: Path, text: str) -> str:
@@ -24,16 +29,20 @@ def _json_lines(path: Path, text: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or any Unicode encoding with a byte order mark, with any line ends. A .jsonl file gives its `text` fields."""
+    """UTF-8, or Unicode with a byte order mark, with any line ends. A .jsonl file gives its `text` fields."""
     try:
         data = path.read_bytes()
         text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
     except OSError as error:
         raise ValueError(f"cannot read the text file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} must be text in UTF-8 or UTF-16, but byte {error.start} is not: save it as UTF-8") from error
+        raise ValueError(
+            f"{path} must be text in UTF-8 or UTF-16, but byte {error.start} is not: save it as UTF-8"
+        ) from error
     if "\0" in text:
-        raise ValueError(f"{path} holds zero bytes, so it is binary, or UTF-16 with no byte order mark: save it as UTF-8")
+        raise ValueError(
+            f"{path} holds zero bytes, so it is binary, or UTF-16 with no byte order mark: save it as UTF-8"
+        )
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     text = _json_lines(path, text) if path.suffix.lower() in (".jsonl", ".ndjson") else text
     if not text.strip():

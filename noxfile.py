@@ -1,0 +1,91 @@
+"""`nox` runs every check. `nox --list` shows the sessions; arguments after `--` go to pytest."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+
+PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
+
+
+def sync(session: nox.Session, *selection: str) -> None:
+    """Installs exactly `selection` from the lock file, as a user's wheels would be: not editable."""
+    if session.venv_backend == "none":
+        return
+    home = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
+    python = f"--python={sys._base_executable}"
+    session.run_install("uv", "sync", "--locked", "--quiet", "--no-default-groups", python, *selection, env=home)
+
+
+def install_for_tests(session: nox.Session, *packages: str) -> None:
+    """The packages and what they depend on, and none of their siblings."""
+    if session.venv_backend == "none":  # no network: use the dependencies that are there, and build from the checkout
+        site = Path(".nox/site").resolve()
+        offline = "--no-index", "--no-build-isolation", "--no-deps", "--quiet", "--upgrade", f"--target={site}"
+        session.run_install(
+            sys.executable, "-m", "pip", "install", *offline, *(f"packages/{name}" for name in PACKAGES)
+        )
+        session.env["PYTHONPATH"] = str(site)
+        return
+    fresh = [f"--reinstall-package=qkit-{name}" for name in PACKAGES]
+    sync(session, "--no-editable", *fresh, *(f"--package=qkit-{name}" for name in packages))
+    sync(session, "--inexact", "--only-group=test")
+
+
+def pytest(session: nox.Session, *arguments: str, **env: str) -> None:
+    python = sys.executable if session.venv_backend == "none" else "python"
+    session.run(python, "-m", "pytest", "-q", *arguments, *session.posargs, env=env)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff, on all code."""
+    sync(session, "--only-group=lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy, on the source."""
+    sync(session, "--group=types")
+    session.run("mypy")
+
+
+@nox.session
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def cpu(session: nox.Session, package: str) -> None:
+    """One package alone: references, C++ kernels, Triton in its interpreter, and GPU builds for sm_80 and sm_90."""
+    install_for_tests(session, package)
+    pytest(session, f"packages/{package}/tests", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def gpu(session: nox.Session, package: str) -> None:
+    """One package alone, on the GPU."""
+    listed = shutil.which("nvidia-smi") and session.run(
+        "nvidia-smi", "--list-gpus", external=True, silent=True, success_codes=range(256)
+    )
+    if not str(listed).startswith("GPU "):
+        session.skip("nvidia-smi finds no NVIDIA GPU on this machine")
+    install_for_tests(session, package)
+    pytest(session, f"packages/{package}/tests", QKIT_TEST_DEVICE="cuda")
+
+
+@nox.session
+def cross(session: nox.Session) -> None:
+    """What spans packages: the layering, and the examples in the docs."""
+    install_for_tests(session, *PACKAGES)
+    pytest(session, "tests", "-m", "not slow")
+
+
+@nox.session(default=False)
+def models(session: nox.Session) -> None:
+    """The main job on a real model from the Hugging Face Hub. Takes minutes."""
+    install_for_tests(session, *PACKAGES)
+    pytest(session, "tests", "-m", "slow")

@@ -1,0 +1,147 @@
+import json
+import math
+import re
+import shutil
+
+import pytest
+import torch
+from qkit_modules import load
+from qkit_modules.models import job
+from qkit_modules.models.text import read_text
+from safetensors.torch import load_file, save_file
+from tiny import TEXT, tiny_tokenizer
+
+
+def test_quantize_then_eval_and_generate(qkit, llama, text, tmp_path, device):
+    out = tmp_path / "deep/out"
+    printed = qkit("quantize", llama, "--bits", 3, "-o", out, "--calibration-tokens", 512)
+    assert re.search(r"Quantizing blocks: 1/2, \d+:\d\d:\d\d left", printed.err)
+    stored = load_file(out / "model.safetensors")
+    bits = 8 * sum(t.nbytes for name, t in stored.items() if "_proj." in name) / (2 * (4 * 64 * 64 + 3 * 64 * 112))
+    assert f"{bits:.2f} in the 14 quantized layers" in printed.out
+    assert f"effort {'fast' if device == 'cpu' else 'best'}" in printed.out
+    assert "model.embed_tokens, lm_head: embeddings and the output head" in printed.out
+    assert 0 < float(re.search(r"KL divergence +(\S+)", printed.out)[1]) < 0.1
+    answer = qkit("generate", out, job.PROMPT, "--max-new-tokens", 64).out
+    assert answer.split()
+    assert printed.out.split()[-len(answer.split()) :] == answer.split()
+
+    result = json.loads(qkit("eval", out, "--text", text, "--reference", llama, "--json", "--windows", 3).out)
+    windows = torch.tensor(tiny_tokenizer()(TEXT)["input_ids"][: 3 * 96], device=device).view(3, 96)
+    with torch.no_grad():
+        ours, theirs = (load(path, device, torch.float32)(windows, labels=windows) for path in (out, llama))
+    logs = [each.logits[:, :-1].log_softmax(-1).flatten(0, 1) for each in (ours, theirs)]
+    assert result == {
+        "tokens": 3 * 95,
+        "perplexity": pytest.approx(math.exp(ours.loss), rel=1e-4),
+        "reference_perplexity": pytest.approx(math.exp(theirs.loss), rel=1e-4),
+        "kl": pytest.approx(torch.nn.functional.kl_div(*logs, reduction="batchmean", log_target=True).item(), rel=1e-2),
+    }
+    warm = [qkit("generate", out, "-p", "the", "--temperature", 1, "--seed", seed).out for seed in (1, 1, 2)]
+    assert warm[0] == warm[1] != warm[2]
+
+
+def test_only_a_checkpoint_is_replaced_and_only_when_asked(qkit, llama, text, tmp_path):
+    arguments = "quantize", llama, "--calibration", text, "--effort", "fast", "-o"
+    qkit(*arguments, tmp_path)  # an empty folder holds nothing to lose
+    with pytest.raises(SystemExit, match=r"exists: .* --overwrite"):
+        qkit(*arguments, tmp_path)
+    qkit(*arguments, tmp_path, "--overwrite", "--bits", 2)
+    assert load(tmp_path).model.layers[0].mlp.up_proj.format.spec.code.K == 2
+    for precious in (llama, text):
+        with pytest.raises(SystemExit, match="is not a qkit checkpoint, so it is never replaced"):
+            qkit(*arguments, precious, "--overwrite")
+    with pytest.raises(SystemExit, match="already quantized"):
+        qkit("quantize", tmp_path, "-o", tmp_path / "twice")
+
+
+@pytest.fixture
+def refused(qkit, tmp_path, monkeypatch):
+    """Checks that `qkit quantize` gives up in one line before it starts any work."""
+    for stage in ("from_text", "from_model"):
+        monkeypatch.setattr(job.calibration, stage, lambda *_: pytest.fail("the work started"))
+
+    def check(message, *arguments):
+        with pytest.raises(SystemExit, match=f"^qkit: .*{message}"):
+            qkit("quantize", "-o", tmp_path / "out", *arguments)
+        assert not (tmp_path / "out").exists()
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--bits", 9], "bits must be a whole number from 1 to 8, got 9"),
+        (["--bits", 0], "got 0"),
+        (["--bits", 2.5], "got 2.5"),
+        (["--effort", "heroic"], "effort must be one of fast, best, got 'heroic'"),
+        (["--format", "nf3"], "format must be one of trellis, got 'nf3'"),
+        (["--device", "cuda:99"], "device must be one that this machine has, got 'cuda:99'"),
+        (["--device", "meta"], "device must be one that this machine has, got 'meta'"),
+        (["--calibration", "absent.txt"], "cannot read the text file absent.txt"),
+        (["--calibration-tokens", 0], "calibration-tokens must be at least 256, got 0"),
+        (["--seed", -1], "seed must be at least 0"),
+    ],
+)
+def test_impossible_parameters(refused, llama, arguments, message):
+    refused(message, llama, *arguments)
+
+
+def test_unknown_and_broken_models(refused, llama, tmp_path):
+    refused("'nobody/nothing' is neither a folder nor a model", "nobody/nothing")
+    refused("must be a folder with a config.json", tmp_path)
+    folder = shutil.copytree(llama, tmp_path / "model")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = torch.inf
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    refused("weights must be finite, but model.layers.1.mlp.up_proj.weight", folder)
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    refused("disagrees with its config", folder)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    refused("pickled weights are never opened", folder)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    refused("tokenizer", folder)
+
+
+def test_a_models_own_code_runs_only_when_asked(refused, qkit, llama, text, tmp_path, monkeypatch):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    refused("needs its own Python code", folder)
+    monkeypatch.undo()
+    qkit("quantize", folder, "-o", tmp_path / "out", "--calibration", text, "--effort", "fast", "--trust-remote-code")
+    assert type(load(tmp_path / "out", trust_remote_code=True)).__name__ == "OwnModel"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", b" \n", "is empty"),
+        ("a.txt", b"only a few words", "too short: it must have at least 256 tokens, and has 16"),
+        ("a.txt", TEXT.encode("latin-1"), "must be text in UTF-8"),
+        ("a.txt", "words".encode("utf-16-le"), "holds zero bytes"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', 'line 2 of .* with a "text" string'),
+    ],
+    ids=["empty", "short", "latin-1", "no mark", "no field"],
+)
+def test_unusable_text(refused, llama, tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    refused(message, llama, "--calibration", tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_as_people_save_it(tmp_path, encoding, newline):
+    (tmp_path / "a.txt").write_text(TEXT, encoding, newline=newline)
+    (tmp_path / "a.jsonl").write_text('{"text": "naïve"}\n\n{"text": "b", "id": 2}\n', encoding, newline=newline)
+    assert read_text(tmp_path / "a.txt") == TEXT
+    assert read_text(tmp_path / "a.jsonl") == "naïve\n\nb\n\n"

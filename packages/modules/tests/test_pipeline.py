@@ -1,0 +1,132 @@
+import threading
+
+import pytest
+import qkit_modules
+import torch
+from qkit_modules import QuantizedLinear, TrellisFormat
+from qkit_modules.models import calibration
+from qkit_modules.models.job import Job, write_checkpoint
+from qkit_modules.models.lockstep import blocks_in_turn
+from qkit_modules.models.pipeline import quantize_layers
+from qkit_modules.models.structure import dense_weight, plan_model
+from tiny import ARCHITECTURES, rel, save_tiny, tiny_model, tiny_tokenizer
+from torch import nn
+
+
+def silent(*_):
+    pass
+
+
+def plan_of(model):
+    return plan_model(model, lambda shape: TrellisFormat.plan(shape, 4, "fast"))
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_any_architecture_round_trips(kind, tmp_path, device):
+    source = save_tiny(kind, tmp_path / "source")
+    job = Job(str(source), tmp_path / "out", bits=6, effort="fast", calibration_tokens=512, device=device)
+    written = write_checkpoint(job, silent)
+    model, original = (qkit_modules.load(path, device, torch.float32) for path in (job.output, source))
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
+    assert layers.keys() == written.plan.formats.keys()
+    assert len(layers) >= (2 if kind == "mamba" else 8)
+
+    tokens = torch.randint(256, (2, 24), device=device)
+    with torch.no_grad():
+        logits = model(tokens).logits
+        assert 1e-4 < rel(logits, original(tokens).logits) < 0.1
+        for name, layer in layers.items():
+            dense_weight(original.get_submodule(name)).copy_(layer.dequantize())
+        assert rel(logits, original(tokens).logits) <= 1e-4
+    generated = [each.generate(tokens[:1], max_new_tokens=4, do_sample=False) for each in (model, original)]
+    assert torch.equal(*generated)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt2"])
+def test_hessians_are_those_of_the_whole_original_model(kind, monkeypatch):
+    model, windows, expected, seen = tiny_model(kind, intermediate_size=300), torch.randint(256, (50, 90)), {}, []
+    formats, hooks = plan_of(model).formats, []
+    for name in formats:
+
+        def record(layer, args, name=name):
+            expected[name] = args[0].flatten(0, 1).T @ args[0].flatten(0, 1) / windows.numel()
+
+        hooks.append(model.get_submodule(name).register_forward_pre_hook(record))
+    with torch.no_grad():
+        model(windows)
+    for hook in hooks:
+        hook.remove()
+
+    quantize = TrellisFormat.quantize
+    monkeypatch.setattr(TrellisFormat, "quantize", lambda f, w, h, seed: seen.append(h) or quantize(f, w, h, seed))
+    results = quantize_layers(model, formats, windows, 0, silent)
+    assert results.keys() == formats.keys()
+    for name, hessian in zip(results, seen, strict=True):
+        assert rel(hessian, expected[name]) <= 1e-5
+
+
+def test_layers_that_cannot_be_swapped_stay_dense_with_a_reason():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = tiny_model("llama")
+    first, second = model.model.layers
+    first.mlp.up_proj = Doubled(64, 112)
+    second.self_attn.k_proj.weight = second.self_attn.q_proj.weight
+    second.mlp.forward = lambda x: x @ second.mlp.up_proj.weight.T @ second.mlp.down_proj.weight.T
+    second.extra = nn.Linear(64, 4)
+    assert {name.removeprefix("model."): reason for name, reason in plan_of(model).dense.items()} == {
+        "embed_tokens": "embeddings and the output head are not quantized",
+        "lm_head": "embeddings and the output head are not quantized",
+        "layers.0.mlp.up_proj": "it does more than a matrix product",
+        "layers.1.self_attn.q_proj": "its weight is shared with another layer",
+        "layers.1.self_attn.k_proj": "its weight is shared with another layer",
+        "layers.1.mlp.up_proj": "the model reads its weight directly",
+        "layers.1.mlp.down_proj": "the model reads its weight directly",
+        "layers.1.extra": "too small: packed, it would take more than 16 bits a weight",
+    }
+
+
+def test_bad_hessians_are_reported_and_the_work_goes_on(qkit, tmp_path, text):
+    model = tiny_model("llama")
+    with torch.no_grad():
+        model.model.layers[0].input_layernorm.weight.zero_()
+        model.model.layers[1].post_attention_layernorm.weight.fill_(1e25)
+    model.save_pretrained(tmp_path / "source")
+    tiny_tokenizer().save_pretrained(tmp_path / "source")
+    report = qkit(
+        "quantize", tmp_path / "source", "-o", tmp_path / "out", "--calibration", text, "--effort", "fast"
+    ).out
+    assert "0.self_attn.v_proj and 1 more: the Hessian is zero; quantized without it" in report
+    assert "1.mlp.down_proj: the Hessian is not finite; quantized without it" in report
+    layer = qkit_modules.load(tmp_path / "out").model.layers[1].mlp.up_proj
+    assert rel(layer.dequantize(), model.model.layers[1].mlp.up_proj.weight) < 0.15
+
+
+def test_a_failing_batch_raises_and_leaves_no_thread():
+    model, threads = tiny_model("llama"), threading.active_count()
+    with pytest.raises(IndexError):
+        list(blocks_in_turn(model, model.model.layers, [torch.tensor([[1, 2]]), torch.tensor([[1, 999]])]))
+    assert threading.active_count() == threads
+    assert not model.model.layers[0]._forward_hooks
+
+
+@pytest.mark.parametrize(("count", "budget", "context"), [(256, 4096, 96), (5000, 300, 4096), (90000, 32768, 4096)])
+def test_held_out_text_is_never_calibrated_on(count, budget, context):
+    tokens = calibration.from_text(torch.arange(count), tiny_tokenizer(), budget, context)
+    assert tokens.used.max() < tokens.held_out.min()
+    assert tokens.used.unique().numel() == tokens.used.numel() >= min(budget, count // 2)
+    assert max(tokens.used.shape[1], tokens.held_out.shape[1]) <= context
+
+
+def test_sampled_text_follows_the_model_and_the_seed():
+    model = tiny_model("llama")
+    model.generation_config.repetition_penalty = 100.0  # a model's own settings must not bend its distribution
+    first, again, other = (calibration.from_model(model, tiny_tokenizer(), 4096, 96, s, silent) for s in (1, 1, 2))
+    assert torch.equal(first.used, again.used)
+    assert not torch.equal(first.used, other.used)
+    with torch.no_grad():
+        logs = model(first.used).logits[:, :-1].log_softmax(-1)
+    surprise, entropy = -logs.gather(2, first.used[:, 1:, None]).mean(), -(logs.exp() * logs).sum(-1).mean()
+    assert surprise.item() == pytest.approx(entropy.item(), abs=0.04)

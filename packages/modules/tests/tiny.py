@@ -1,0 +1,62 @@
+"""Small random models of real architectures, with a tokenizer."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TEXT = "".join(random.Random(0).choices(["the ", "quick ", "trellis ", "naïve ", "bits, ", "code.\n", "42 "], k=600))
+
+_USUAL = {
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 96,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": None,
+    "initializer_range": 0.08,
+}
+_WINDOWS = {"head_dim": 32, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},  # biases, and an untied head
+    "gemma3_text": _WINDOWS,  # a mask and rotary frequencies per kind of block
+    "gpt2": {},  # Conv1D
+    "gpt_neox": {},  # its head is renamed on loading
+    "opt": {"ffn_dim": 112, "word_embed_proj_dim": 48, "init_std": 0.08},  # linear layers outside the blocks
+    "falcon": {"multi_query": False},  # a subclass of nn.Linear, and blocks that return tuples
+    "mixtral": {"num_local_experts": 4},  # stacked experts, renamed on loading
+    "mamba": {},  # no attention, and weights read directly
+}
+
+
+def tiny_tokenizer():
+    vocabulary = {char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
+def tiny_model(kind, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_USUAL | ARCHITECTURES[kind] | changes))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model.eval()
+
+
+def save_tiny(kind, folder, dtype=torch.bfloat16, **changes):
+    tiny_model(kind, **changes).to(dtype).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def rel(got, want):
+    assert got.shape == want.shape
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
