@@ -24,10 +24,14 @@ QKIT_API void qkit_matmul(ParallelFor run, const Spec* spec, const uint8_t* trel
   const Matrix m(*spec, trellis, tlut);
   constexpr int kVectors = 32 / Vec::width;
   parallel(run, m.down, kGrainWeights / (1024 * m.across) + 1, [&](int64_t begin, int64_t end) {
-    alignas(64) float weights[32][32], sums[kMostBatch][32][Vec::width];
+    alignas(64) float weights[32][32], sums[kMostBatch][32][kPartialSums];
     for (int64_t strip = begin; strip < end; ++strip) {
       std::memset(sums, 0, batch * sizeof sums[0]);
       for (int64_t j = 0; j < m.across; ++j) {
+        if (batch == 1 && m.can_accumulate()) {
+          m.accumulate(strip * m.across + j, x + 32 * j, sums[0]);
+          continue;
+        }
         m.decode(strip * m.across + j, weights[0], 32);
         for (int64_t b = 0; b < batch; ++b) {
           Vec inputs[kVectors];

@@ -7,6 +7,8 @@
 
 namespace qkit {
 
+constexpr int kPartialSums = Vec::width < 8 ? 8 : Vec::width;
+
 enum Mode : int64_t { kLut, k1mad, k2mad, k3inst, kQuantlut, kHyb, kLattice };
 
 // Filled by `_cpu/kernels.py`, in this order.
@@ -19,72 +21,95 @@ struct Spec {
 class Matrix : public Spec {
  public:
   Matrix(const Spec& spec, const uint8_t* trellis, const float* tlut) : Spec(spec), trellis_(trellis), tlut_(tlut) {
-    if (!kernel_layout || (mode != kHyb && mode != kLattice) || Q > kMostQ || L > 16 || V > 2 || K < 2 || K > 8) return;
+    if (!kernel_layout || (mode != kHyb && mode != kLattice) || Q != kTunedQ || L > 16 || V > 2 || K < 2 || K > 8) return;
     for (int64_t signs = 0; signs < 2 * V; ++signs)
       for (int64_t v = 0; v < V; ++v)
         for (int64_t row = 0; row < (1 << Q); ++row)
           signed_[((signs << Q) + row) * V + v] = signs >> v & 1 ? -tlut[row * V + v] : tlut[row * V + v];
-    decode_ = V == 2 ? tuned<2, 8>() : tuned<1, 8>();
+    hash_ = V == 2 ? tuned<2, 8>() : tuned<1, 8>();
   }
   int64_t group_rows() const { return kernel_layout ? 32 : td_x; }
   int64_t group_columns() const { return kernel_layout ? 32 : td_y; }
-  void decode(int64_t group, float* out, int64_t stride) const { (this->*decode_)(group, out, stride); }
+
+  void decode(int64_t group, float* out, int64_t stride) const {
+    if (!hash_) return decode_any(group, out, stride);
+    alignas(64) Indices index;
+    (this->*hash_)(group, index);
+    for (int row = 0; row < 32; ++row, out += stride)
+      if (V == 2)
+        for (int c = 0; c < 32; c += 8) Eight::pairs(signed_, &index[tile_of(row, c)][pair_of(row, c)][row % 8 * 4]).store(out + c);
+      else
+        for (int c = 0; c < 32; ++c) out[c] = signed_[index[tile_of(row, c)][2 * pair_of(row, c) + c % 2][row % 8 * 4 + c % 8 / 2]];
+  }
+
+  // `accumulate` adds the products of a group's rows with x [32] to their partial sums, storing no weight.
+  bool can_accumulate() const { return hash_ && V == 2; }
+  void accumulate(int64_t group, const float* x, float (&sums)[32][kPartialSums]) const {
+    alignas(64) Indices index;
+    (this->*hash_)(group, index);
+    const Eight inputs[4] = {Eight::load(x), Eight::load(x + 8), Eight::load(x + 16), Eight::load(x + 24)};
+    for (int g = 0; g < 8; ++g)
+#pragma GCC unroll 4
+      for (int row = 0; row < 32; row += 8) {
+        Eight sum = Eight::load(sums[row + g]);
+        for (int c = 0; c < 32; c += 8) sum = sum.plus_product(inputs[c / 8], Eight::pairs(signed_, &index[tile_of(row, c)][pair_of(row, c)][4 * g]));
+        sum.store(sums[row + g]);
+      }
+  }
 
  private:
-  using Decoder = void (Matrix::*)(int64_t, float*, int64_t) const;
-  static constexpr int kMostQ = 9;
+  using Indices = uint16_t[4][8][32];  // rows of `signed_`, by tile, step and lane
+  using Hasher = void (Matrix::*)(int64_t, Indices&) const;
+  static constexpr int kTunedQ = 9;
+
+  // Where an entry of a group lies: four neighbouring lanes hold 8 columns of a row, each as one of its four pairs.
+  static constexpr int tile_of(int row, int column) { return column / 16 * 2 + row / 16; }
+  static constexpr int pair_of(int row, int column) { return column / 8 % 2 * 2 + row / 8 % 2; }
 
   template <int kV, int kK>
-  Decoder tuned() const {
+  Hasher tuned() const {
     if constexpr (kK > 2)
       if (K < kK) return tuned<kV, kK - 1>();
-    return mode == kLattice ? &Matrix::decode_lanes<kV, kK, true> : &Matrix::decode_lanes<kV, kK, false>;
+    return mode == kLattice ? &Matrix::hash_lanes<kV, kK, true> : &Matrix::hash_lanes<kV, kK, false>;
   }
 
-  // `count` bits from bit `low` of the little-endian number that a lane's words make, in the low bits of the result.
-  template <int kK>
-  static uint32_t bits_of(const uint32_t (&words)[kK][48], int lane, int low, int count) {
-    const uint32_t bits = words[low / 32][lane] >> (low % 32);
-    return low % 32 + count > 32 ? bits | words[(low / 32 + 1) % kK][lane] << (32 - low % 32) : bits;
-  }
-
-  // The hashed tables in the kernel layout. The compiler vectorises the hashing over the 32 lanes.
+  // The hashed tables in the kernel layout. Written in 16 bits, lane by lane, for the compiler to vectorise.
   template <int kV, int kK, bool kIsLattice>
-  void decode_lanes(int64_t group, float* out, int64_t stride) const {
-    alignas(64) uint32_t raw[32][kK], words[kK][48], index[4][8 / kV][32];
-    std::memcpy(raw, trellis_ + group * sizeof raw, sizeof raw);
-    for (int lane = 0; lane < 32; ++lane)
-      for (int w = 0; w < kK; ++w) words[w][lane] = raw[lane][w];
-    for (int w = 0; w < kK; ++w) words[w][32] = raw[0][w];
+  void hash_lanes(int64_t group, Indices& index) const {
+    using u16 = uint16_t;
+    alignas(64) uint32_t raw[33][kK];
+    alignas(64) u16 own[2 * kK][32], next[2 * kK][32];
+    std::memcpy(raw, trellis_ + group * 128 * kK, 128 * kK);
+    std::memcpy(raw[32], raw[0], sizeof raw[0]);
+    split<kK>(raw, own), split<kK>(raw + 1, next);
 
-    const uint32_t a = uint32_t(index_hash), b = uint32_t(sign_hash), short_by = uint32_t(16 - L), q = uint32_t(Q);
+    // 16 bits from bit `low` of the little-endian number that a lane's words make.
+    const auto bits = [](const u16(&words)[2 * kK][32], int lane, int low) {
+      const u16 first = words[low / 16][lane], second = words[(low / 16 + 1) % (2 * kK)][lane];
+      return low % 16 ? u16(u16(first >> low % 16) | u16(second << (16 - low % 16))) : first;
+    };
+    const auto high = [](u16 x, u16 y) { return u16(uint32_t{x} * y >> 16); };
+    const auto low = [](u16 x, u16 y) { return u16(uint32_t{x} * y); };
+    const u16 a = a_, b_low = b_low_, b_high = b_high_, shorten = shorten_, whole = L == 16 ? 0xFFFF : 0;
 #pragma GCC unroll 4
     for (int tile = 0; tile < 4; ++tile)
-      for (int lane = 0; lane < 32; ++lane) {
-        const uint32_t seam = bits_of(words, lane, 8 * kK * tile, 16) << 16 | (bits_of(words, lane + 1, 8 * kK * (tile + 1) - 16, 16) & 0xFFFF);
 #pragma GCC unroll 8
-        for (int step = 0; step < 8 / kV; ++step) {
-          const int at = 8 * kK - step * kK * kV - 16;
-          const uint32_t s = ((at >= 0 ? bits_of(words, lane, 8 * kK * tile + at, 16) : seam >> (at + 16)) & 0xFFFF) >> short_by;
-          if (kIsLattice) {
-            const uint32_t z = s * b, signs = (z >> 15 & 1) | (kV == 2 ? z >> 30 & 2 : 0);
-            index[tile][step][lane] = (s * a & 0xFFFF) >> (16 - q) | signs << q;
-          } else {
-            index[tile][step][lane] = ((s * s + s) & 0xFFFF) >> (15 - q);
-          }
+      for (int step = 0; step < 8 / kV; ++step)
+        for (int lane = 0; lane < 32; ++lane) {
+          const int over = 16 + step * kK * kV - 8 * kK, last = 8 * kK * tile;  // `over` bits lie in the next lane
+          const u16 window = over <= 0 ? bits(own, lane, last - over)
+                                       : u16(u16(bits(own, lane, last) << over) | u16(bits(next, lane, last + 8 * kK - 16) >> (16 - over)));
+          const u16 s = high(window, shorten) | (window & whole);
+          const u16 first_sign = u16(low(s, b_low) >> 6) & 512, second_sign = u16(u16(high(s, b_low) + low(s, b_high)) >> 5) & 1024;
+          index[tile][step][lane] = kIsLattice ? u16(low(s, a) >> 7) | first_sign | (kV == 2 ? second_sign : 0) : low(s, u16(s + 1)) >> 6;
         }
-      }
+  }
 
-    // Four neighbouring lanes hold 8 columns of a row; pair p of a lane lies 8 * (p % 2) rows down, 8 * (p / 2) across.
-    for (int tile = 0; tile < 4; ++tile)
-      for (int row = 0; row < 16; ++row) {
-        float* to = out + (16 * (tile % 2) + row) * stride + 16 * (tile / 2);
-        for (int c = 0; c < 16; c += kV == 2 ? Vec::width : 1) {
-          const int pair = c / 8 * 2 + row / 8, lane = row % 8 * 4 + c % 8 / 2;
-          if constexpr (kV == 2) Vec::pairs(signed_, &index[tile][pair][lane], 2 * 32).store(to + c);
-          else to[c] = signed_[index[tile][2 * pair + c % 2][lane]];
-        }
-      }
+  // Transposes [lane][word]. By way of 32-bit words, since compilers do not vectorise a stride of 6.
+  template <int kK>
+  static void split(const uint32_t (*__restrict lanes)[kK], uint16_t (*__restrict words)[32]) {
+    for (int lane = 0; lane < 32; ++lane)
+      for (int w = 0; w < kK; ++w) words[2 * w][lane] = uint16_t(lanes[lane][w]), words[2 * w + 1][lane] = uint16_t(lanes[lane][w] >> 16);
   }
 
   static float from_bits(uint32_t bits) {
@@ -145,8 +170,10 @@ class Matrix : public Spec {
 
   const uint8_t* trellis_;
   const float* tlut_;
-  Decoder decode_ = &Matrix::decode_any;
-  alignas(64) float signed_[8 << kMostQ];  // the table under each choice of signs
+  // Kept in 16 bits so that the compiler sees 16-bit products. The high half of x * shorten_ is x >> (16 - L).
+  const uint16_t a_ = uint16_t(index_hash), b_low_ = uint16_t(sign_hash), b_high_ = uint16_t(sign_hash >> 16), shorten_ = uint16_t(1u << L);
+  Hasher hash_ = nullptr;  // set for the tuned codes
+  alignas(64) float signed_[8 << kTunedQ];  // the table under each choice of signs
 };
 
 }  // namespace qkit

@@ -23,8 +23,6 @@ struct Plain {
   static Plain all(float x) { return each([&](int) { return x; }); }
   // Lane i takes p[i >> shift]. May read `width` floats.
   static Plain stretch(const float* p, int shift) { return each([&](int i) { return p[i >> shift]; }); }
-  // The width / 2 pairs of floats table[2 * index[i]], table[2 * index[i] + 1]; index is taken in runs of 4, `step` apart.
-  static Plain pairs(const float* table, const uint32_t* index, int) { return each([&](int i) { return table[2 * index[i / 2] + i % 2]; }); }
   void store(float* p) const { for (int i = 0; i < N; ++i) p[i] = v[i]; }
   Plain operator+(Plain b) const { return each([&](int i) { return v[i] + b.v[i]; }); }
   Plain operator-(Plain b) const { return each([&](int i) { return v[i] - b.v[i]; }); }
@@ -43,10 +41,6 @@ struct Vec {
     const __m512i lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     return {_mm512_permutexvar_ps(_mm512_srlv_epi32(lane, _mm512_set1_epi32(shift)), _mm512_loadu_ps(p))};
   }
-  static Vec pairs(const float* table, const uint32_t* index, int step) {
-    const __m256i at = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(index + step), reinterpret_cast<const __m128i*>(index));
-    return {_mm512_castpd_ps(_mm512_i32gather_pd(at, table, 8))};
-  }
   void store(float* p) const { _mm512_storeu_ps(p, v); }
   Vec operator+(Vec b) const { return {_mm512_add_ps(v, b.v)}; }
   Vec operator-(Vec b) const { return {_mm512_sub_ps(v, b.v)}; }
@@ -64,14 +58,6 @@ struct Vec {
     const __m256i lane = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
     return {_mm256_permutevar8x32_ps(_mm256_loadu_ps(p), _mm256_srlv_epi32(lane, _mm256_set1_epi32(shift)))};
   }
-  // Plain loads: on most AVX2 processors the gather instruction is slower.
-  static Vec pairs(const float* table, const uint32_t* index, int) {
-    const auto two = [&](int i) {
-      const auto* pair = reinterpret_cast<const __m64*>(table);
-      return _mm_loadh_pi(_mm_loadl_pi(_mm_setzero_ps(), pair + index[i]), pair + index[i + 1]);
-    };
-    return {_mm256_set_m128(two(2), two(0))};
-  }
   void store(float* p) const { _mm256_storeu_ps(p, v); }
   Vec operator+(Vec b) const { return {_mm256_add_ps(v, b.v)}; }
   Vec operator-(Vec b) const { return {_mm256_sub_ps(v, b.v)}; }
@@ -81,6 +67,28 @@ struct Vec {
 };
 #else
 using Vec = Plain<4>;
+#endif
+
+// Eight floats: a row's share of four lanes of the kernel layout. `pairs` reads them from a table with scalar loads,
+// since microcode makes the gather instruction several times slower on many processors.
+#if defined(QKIT_AVX512) || defined(QKIT_AVX2)
+struct Eight {
+  __m256 v;
+  static Eight load(const float* p) { return {_mm256_loadu_ps(p)}; }
+  static Eight pairs(const float* table, const uint16_t* index) {
+    const auto at = [&](int i) { return _mm256_broadcast_sd(reinterpret_cast<const double*>(table) + index[i]); };
+    return {_mm256_castpd_ps(_mm256_blend_pd(_mm256_blend_pd(at(0), at(1), 2), _mm256_blend_pd(at(2), at(3), 8), 12))};
+  }
+  void store(float* p) const { _mm256_storeu_ps(p, v); }
+  Eight plus_product(Eight a, Eight b) const { return {_mm256_fmadd_ps(a.v, b.v, v)}; }
+};
+#else
+struct Eight : Plain<8> {
+  Eight(Plain<8> values) : Plain<8>(values) {}
+  static Eight pairs(const float* table, const uint16_t* index) {
+    return each([&](int i) { return table[2 * index[i / 2] + i % 2]; });
+  }
+};
 #endif
 
 }  // namespace qkit
