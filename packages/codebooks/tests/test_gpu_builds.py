@@ -27,8 +27,8 @@ def test_cuda_kernels_compile(gpu):
     kernels = [
         cuda_viterbi.plan(16, 4, 2, half, 8, gpu),
         cuda_viterbi.plan(12, 8, 1, single, 1, gpu),
-        cuda_matmul.plan_matmul(LATTICE[3], 256, 1, (half, half, single), True, gpu)[0],
-        cuda_matmul.plan_matmul(HYB[2], 128, 4, (single, brain, brain), False, gpu)[0],
+        cuda_matmul.plan_matmul(LATTICE[3], 256, 1, (half, half, single), True, gpu),
+        cuda_matmul.plan_matmul(HYB[2], 128, 4, (single, brain, brain), False, gpu),
         cuda_matmul.plan_decode(Code(12, 7, 1, "lattice", 9), brain, half),
     ]
     for kernel in kernels:
@@ -41,7 +41,7 @@ def test_every_plan_fits_shared_memory(gpu):
         for down in (1, 128, 344, 896):
             for octets in (1, 2, 4):
                 code = Code(16, K, 1, "lattice", 9)
-                kernel, _ = cuda_matmul.plan_matmul(code, down, octets, (torch.float16,) * 3, False, gpu)
+                kernel = cuda_matmul.plan_matmul(code, down, octets, (torch.float16,) * 3, False, gpu)
                 assert kernel.shared_bytes <= gpu.shared_bytes
         assert cuda_viterbi.plan(16, K, 1, torch.float32, 8, gpu).shared_bytes <= gpu.shared_bytes
 

@@ -39,15 +39,15 @@ def _code_defines(code: Code, entry: torch.dtype, half: torch.dtype) -> dict[str
 @functools.cache
 def plan_matmul(
     code: Code, down: int, octets: int, dtypes: tuple[torch.dtype, torch.dtype, torch.dtype], settled: bool, gpu: Gpu
-) -> tuple[Kernel, int]:
-    """The kernel for `down` strips of 32 rows, and its strips per block. `dtypes`: of the table, x and the output."""
-    warps = TUNE.get("warps", 16)
+) -> Kernel:
+    """The kernel for `down` strips of 32 rows. `dtypes` are those of the table, x and the output."""
+    warps, octets = (TUNE.get("warps", 16), octets) if gpu.shared_bytes >= 160 << 10 else (8, min(octets, 2))
 
     def shared_bytes(strips: int, stages: int) -> int:
         rings = _TABLE_BYTES + warps * stages * (strips * 128 * code.K + octets * 512)
         return max(rings, 4 * warps * 8 * octets * (32 * strips + 4))
 
-    fitting = [s for s in (4, 3, 2, 1) if s * octets <= 128 // warps and shared_bytes(s, 3) <= gpu.shared_bytes] or [1]
+    fitting = [s for s in (4, 3, 2, 1) if s * octets <= min(128 // warps, 8) and shared_bytes(s, 3) <= gpu.shared_bytes] or [1]
     strips = min(fitting, key=lambda s: math.ceil(down / s / gpu.processors) * s)
     stages = max(
         s for s in range(2, TUNE.get("stages", 4) + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes
@@ -55,18 +55,18 @@ def plan_matmul(
     tiling = {"WARPS": warps, "STRIPS": strips, "OCTETS": octets, "STAGES": stages, "SETTLED": int(settled)}
     tiling |= {"PREFETCH": TUNE.get("prefetch", 0), "TRIGGER": TUNE.get("trigger", 0)}
     defines = _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]}
-    size = max(shared_bytes(strips, stages), TUNE.get("least", 120 << 10))
+    size = max(shared_bytes(strips, stages), TUNE.get("least", gpu.shared_bytes // 2 + 1024))
     early = gpu.overlaps_launches and TUNE.get("pdl", True)
-    return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, early), strips
+    return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, early)
 
 
 def matmul(x: Tensor, trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype, settled: bool) -> Tensor:
     """x Dᵀ for aligned 16-bit x [batch, padded columns]."""
     batch, (down, across) = len(x), (size // 32 for size in spec.padded_shape)
     octets = 1 if batch <= 8 else 2 if batch <= 16 else 4
-    kernel, strips = plan_matmul(spec.code, down, octets, (tlut.dtype, x.dtype, dtype), settled, gpu_of(x.device))
+    kernel = plan_matmul(spec.code, down, octets, (tlut.dtype, x.dtype, dtype), settled, gpu_of(x.device))
     y = x.new_empty(batch, spec.out_features, dtype=dtype)
-    grid = math.ceil(down / strips), math.ceil(batch / (8 * octets))
+    grid = math.ceil(down / kernel["STRIPS"]), math.ceil(batch / (8 * kernel["OCTETS"]))
     launch(kernel, x.device, grid, x, trellis, tlut, y, batch, spec.out_features, across)
     return y
 

@@ -37,7 +37,7 @@ def viterbi(x: Tensor, values: Tensor, L: int, k: int, overlap: Tensor | None, s
     kernel = plan(L, k, V, values.dtype, wanted, gpu)
     if kernel is None:
         return False
-    seqs, overlaps = int(dict(kernel.defines)["SEQS"]), 1 << (L - k)
+    seqs, overlaps = kernel["SEQS"], 1 << (L - k)
     per_processor = max(min(gpu.shared_bytes // kernel.shared_bytes, 512 // kernel.threads), 1)
     affordable = max(HISTORY_BYTES // (4 * steps * overlaps * seqs), 1)
     blocks = min((rows + seqs - 1) // seqs, gpu.processors * per_processor, affordable)

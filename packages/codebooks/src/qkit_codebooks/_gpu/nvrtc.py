@@ -49,6 +49,10 @@ class Kernel:
     shared_bytes: int
     starts_early: bool = False
 
+    def __getitem__(self, name: str) -> int:
+        """The value of a numeric define."""
+        return int(dict(self.defines)[name])
+
     def source(self) -> str:
         folder = resources.files(__package__)
         defines = "".join(f"#define {name} {value}\n" for name, value in self.defines)
