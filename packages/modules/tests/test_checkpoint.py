@@ -54,8 +54,18 @@ def test_same_settings_give_the_same_bytes(llama, tmp_path, device):
     assert a == b != c
 
 
-def test_a_loaded_model_saves_again_in_shards(folder, tmp_path):
-    model, tokens = load(folder), torch.arange(8)[None]
+def test_a_loaded_model_is_free_of_its_file(folder):
+    model, tokens = load(folder, dtype=torch.bfloat16), torch.arange(8)[None]
+    before, weights = model(tokens).logits, folder / "model.safetensors"
+    with weights.open("r+b") as file:
+        file.write(bytes(weights.stat().st_size))
+    assert torch.equal(model(tokens).logits, before)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_loaded_model_saves_again_in_shards(kind, text, tmp_path):
+    quantize(save_tiny(kind, tmp_path / "source"), tmp_path / "out", text)
+    model, tokens = load(tmp_path / "out"), torch.arange(8)[None]
     model.save_pretrained(tmp_path / "again", max_shard_size="40KB")
     assert (tmp_path / "again/model.safetensors.index.json").exists()
     assert torch.equal(load(tmp_path / "again")(tokens).logits, model(tokens).logits)
@@ -75,6 +85,7 @@ def test_plain_transformers_fails_loudly(folder):
         (f"{LAYER}.SV", lambda t: t / 0, "SV must be finite"),
         (f"{LAYER}.SU", lambda t: None, "SU is missing"),
         (f"{LAYER}.bias", lambda t: torch.zeros(112), "bias is not a tensor of this model"),
+        ("model.norm.weight", lambda t: t * torch.nan, "model.norm.weight must be finite"),
         ("model.norm.weight", lambda t: None, "model.norm.weight is missing"),
         ("model.embed_tokens.weight", lambda t: t[1:], "embed_tokens.weight must have shape"),
     ],

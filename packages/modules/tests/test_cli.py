@@ -9,7 +9,7 @@ from qkit_modules import load
 from qkit_modules.models import job
 from qkit_modules.models.text import read_text
 from safetensors.torch import load_file, save_file
-from tiny import TEXT, tiny_tokenizer
+from tiny import TEXT, save_tiny, tiny_tokenizer
 
 
 def test_quantize_then_eval_and_generate(qkit, llama, text, tmp_path, device):
@@ -51,6 +51,9 @@ def test_only_a_checkpoint_is_replaced_and_only_when_asked(qkit, llama, text, tm
     for precious in (llama, text):
         with pytest.raises(SystemExit, match="is not a qkit checkpoint, so it is never replaced"):
             qkit(*arguments, precious, "--overwrite")
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(SystemExit, match=r"holds notes\.txt, which qkit did not write"):
+        qkit(*arguments, tmp_path, "--overwrite")
     with pytest.raises(SystemExit, match="already quantized"):
         qkit("quantize", tmp_path, "-o", tmp_path / "twice")
 
@@ -106,6 +109,36 @@ def test_unknown_and_broken_models(refused, llama, tmp_path):
     refused("tokenizer", folder)
 
 
+def changed(source, folder, name, **entries):
+    path = shutil.copytree(source, folder) / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
+    return folder
+
+
+def test_a_model_that_cannot_be_built_or_fed(refused, llama, text, tmp_path):
+    refused("cannot build the model in .* KeyError", changed(llama, tmp_path / "a", "config.json", hidden_act="nope"))
+    small = save_tiny("llama", tmp_path / "b", vocab_size=200, bos_token_id=1, eos_token_id=2)
+    refused("the tokenizer must fit the model's 200 embeddings", small, "--calibration", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "entries", "sample"),
+    [
+        ("config.json", {"attn_implementation": "someone/some-kernel"}, True),  # code on the Hub: never fetched
+        ("generation_config.json", {"num_return_sequences": 2, "do_sample": True}, True),
+        ("generation_config.json", {"return_dict_in_generate": True, "stop_strings": ["42"]}, True),
+        ("tokenizer_config.json", {"chat_template": "{{ raise_exception('needs a system message') }}"}, False),
+        ("config.json", {"max_position_embeddings": 32}, False),
+    ],
+)
+def test_odd_settings_do_not_fail_a_finished_job(qkit, llama, text, tmp_path, name, entries, sample):
+    source, out = changed(llama, tmp_path / "model", name, **entries), tmp_path / ("long" * 62)
+    report = qkit("quantize", source, "-o", out, "--calibration", text, "--effort", "fast").out
+    assert "KL divergence" in report
+    assert ("(no sample: " not in report) == sample
+    assert qkit("generate", out, "the", "--raw", "--temperature", 1e-45) == qkit("generate", out, "the", "--raw")
+
+
 def test_a_models_own_code_runs_only_when_asked(refused, qkit, llama, text, tmp_path, monkeypatch):
     folder = shutil.copytree(llama, tmp_path / "model")
     (folder / "own.py").write_text(
@@ -130,8 +163,9 @@ def test_a_models_own_code_runs_only_when_asked(refused, qkit, llama, text, tmp_
         ("a.txt", TEXT.encode("latin-1"), "must be text in UTF-8"),
         ("a.txt", "words".encode("utf-16-le"), "holds zero bytes"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', 'line 2 of .* with a "text" string'),
+        ("a.jsonl", rb'{"text": "cut \ud83d"}', "line 1 of .* must be valid Unicode"),
     ],
-    ids=["empty", "short", "latin-1", "no mark", "no field"],
+    ids=["empty", "short", "latin-1", "no mark", "no field", "half a pair"],
 )
 def test_unusable_text(refused, llama, tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)

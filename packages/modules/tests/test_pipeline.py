@@ -88,6 +88,17 @@ def test_layers_that_cannot_be_swapped_stay_dense_with_a_reason():
     }
 
 
+def test_only_real_routers_and_only_blocks_that_run():
+    model = tiny_model("mixtral", num_local_experts=64)  # as many experts as attention has outputs
+    model.tower = nn.ModuleList([nn.Linear(2048, 2048)])
+    model.model.layers[0].mlp.second_gate = nn.Linear(64, 64)
+    plan = plan_of(model)
+    assert len(plan.formats) == 8
+    assert plan.dense["tower.0"] == "outside the decoder blocks"
+    assert plan.dense["model.layers.0.mlp.second_gate"] == "it routes tokens to experts"
+    assert plan.dense["model.layers.0.mlp.experts.down_proj"] == "stacked experts are not quantized"
+
+
 def test_bad_hessians_are_reported_and_the_work_goes_on(qkit, tmp_path, text):
     model = tiny_model("llama")
     with torch.no_grad():

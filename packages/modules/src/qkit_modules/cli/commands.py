@@ -126,6 +126,8 @@ def evaluate(
     parts = [part for part in tokens[: windows * length].split(length) if len(part) > 1]
     with progress_display() as progress:
         result = evaluation.evaluate(models[0], None if reference is None else models[1], parts, progress)
+    if not math.isfinite(result.perplexity + (result.reference_perplexity or 0) + (result.kl or 0)):
+        raise ValueError(f"the model or its reference gives logits that are not finite on {text}")
     if as_json:
         print(json.dumps({key: value for key, value in asdict(result).items() if value is not None}))
         return

@@ -30,6 +30,7 @@ def what_was_written(job: Job, written: Written) -> str:
     (before, after), formats = written.sizes, written.plan.formats.values()
     bits = 8 * sum(form.nbytes for form in formats) / sum(math.prod(form.shape) for form in formats)
     notes = {name: result.note for name, result in written.layers.items() if result.note}
+    notes |= dict.fromkeys(written.unused, "not part of the language model, so left out, which the size above includes")
     lines = [
         f"Wrote {job.output} ({job.format}, {job.bits:g} bits, effort {written.effort})",
         _line("Size", f"{_size(before)} -> {_size(after)} ({before / after:.2f}x smaller)"),

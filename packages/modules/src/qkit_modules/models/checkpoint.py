@@ -20,6 +20,7 @@ from ..layers import QuantizedLinear
 from .source import WEIGHTS, first_line
 
 METHOD, VERSION = "qkit", 1
+_REPORT = "qkit_report.json"
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
@@ -80,18 +81,25 @@ def tensors_to_store(model: Any, source: Mapping[str, Tensor], dtypes: Mapping[s
     return stored
 
 
-def _is_checkpoint(folder: Path) -> bool:
+def _contents(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+
+
+def _own_files(folder: Path) -> set[str] | None:
+    """What qkit wrote into `folder`, or None if it wrote nothing there."""
     try:
-        return bool(json.loads((folder / "config.json").read_bytes())["quantization_config"]["quant_method"] == METHOD)
+        return set(json.loads((folder / _REPORT).read_bytes())["files"])
     except (OSError, ValueError, KeyError, TypeError):
-        return False
+        return None
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Raise unless a checkpoint can be put at `folder` without loss."""
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        if not _is_checkpoint(folder):
+        if (own := _own_files(folder)) is None:
             raise ValueError(f"output {folder} exists and is not a qkit checkpoint, so it is never replaced")
+        if foreign := sorted(_contents(folder) - own):
+            raise ValueError(f"output {folder} holds {foreign[0]}, which qkit did not write, so it is never replaced")
         if not overwrite:
             raise ValueError(f"output {folder} exists: choose another, or replace it with --overwrite")
     if folder == Path.cwd() or folder.is_mount():
@@ -102,7 +110,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise ValueError(f"output {folder} cannot be written: {error.strerror}") from error
 
 
-def _write(folder: Path, model: Any, tokenizer: Any, tensors: dict[str, Tensor], extras: Mapping[str, str]) -> None:
+def _write(folder: Path, model: Any, tokenizer: Any, tensors: dict[str, Tensor], report: Mapping[str, Any]) -> None:
     config = copy.deepcopy(model.config)
     config.quantization_config = describe(model)
     if model._auto_class is not None:  # the model's class came with its folder
@@ -113,8 +121,8 @@ def _write(folder: Path, model: Any, tokenizer: Any, tensors: dict[str, Tensor],
     tokenizer.save_pretrained(folder)
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     shutil.copymode(folder / "config.json", folder / WEIGHTS)  # safetensors makes it readable by its owner alone
-    for name, text in extras.items():
-        (folder / name).write_text(text, "utf-8")
+    files = sorted({*_contents(folder), _REPORT})
+    (folder / _REPORT).write_text(json.dumps({**report, "files": files}, indent=1), "utf-8")
     for path in folder.iterdir():
         if path.is_file():
             with path.open("rb+") as file:
@@ -122,15 +130,15 @@ def _write(folder: Path, model: Any, tokenizer: Any, tensors: dict[str, Tensor],
 
 
 def save(
-    folder: Path, model: Any, tokenizer: Any, tensors: dict[str, Tensor], extras: Mapping[str, str], overwrite: bool
+    folder: Path, model: Any, tokenizer: Any, tensors: dict[str, Tensor], report: Mapping[str, Any], overwrite: bool
 ) -> None:
     """Writes beside `folder`, then renames."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name[:32]}.", dir=folder.parent))
     new = staging / "new"
     try:
         new.mkdir()
-        _write(new, model, tokenizer, tensors, extras)
+        _write(new, model, tokenizer, tensors, report)
     except BaseException as error:
         shutil.rmtree(staging)
         if isinstance(error, SafetensorError):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .calibration import Progress
+from .sampling import check_tokens
 
 _POSITIONS = 256  # softmaxes are taken this many at a time, since each is as wide as the vocabulary
 
@@ -29,6 +30,7 @@ def evaluate(model: Any, reference: Any | None, windows: Sequence[Tensor], progr
     models = [model] if reference is None else [model, reference]
     losses, kl = [0.0] * len(models), 0.0
     for done, window in enumerate(windows, 1):
+        check_tokens(model, window)
         window = window.to(model.device)
         logits = [each(window[None], use_cache=False).logits[0, :-1] for each in models]
         if logits[0].shape != logits[-1].shape:

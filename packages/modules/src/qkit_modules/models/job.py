@@ -1,6 +1,5 @@
 """The main job: from a model to a checkpoint and a report on it."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from .calibration import Progress
 from .evaluation import Evaluation, evaluate
 from .loading import default_dtype, load_dense, load_model
 from .pipeline import LayerResult, quantize_layers
-from .sampling import context_length, reply
+from .sampling import check_tokens, context_length, reply
 from .source import checked_device, model_folder, read_config, read_tensors, read_tokenizer, weight_files
 from .structure import Plan, plan_model
 from .text import read_tokens
@@ -43,13 +42,14 @@ class Job:
 
 @dataclass(frozen=True)
 class Written:
-    """A checkpoint that is complete on disk."""
+    """A checkpoint that is complete on disk. `unused` are the source's tensors that the language model lacks."""
 
     source: Path
     folder: Path
     effort: str
     plan: Plan
     layers: dict[str, LayerResult]
+    unused: list[str]
     parameters: int
     calibration_tokens: int
     held_out: Tensor
@@ -61,12 +61,12 @@ class Written:
         return before, after
 
 
-def _open_source(job: Job, source: Path, config: Any) -> Any:
-    model = load_dense(source, config, None, job.trust_remote_code).eval()
+def _open_source(job: Job, source: Path, config: Any) -> tuple[Any, list[str]]:
+    model, unused = load_dense(source, config, None, job.trust_remote_code)
     for name, tensor in model.named_parameters():
         if not tensor.isfinite().all():
             raise ValueError(f"weights must be finite, but {name} of {job.model} holds NaN or infinity")
-    return model
+    return model.eval(), unused
 
 
 def write_checkpoint(job: Job, progress: Progress) -> Written:
@@ -87,7 +87,8 @@ def write_checkpoint(job: Job, progress: Progress) -> Written:
         raise ValueError(f"model {job.model!r} is already quantized: start from the original")
     tokenizer, context = read_tokenizer(source, job.trust_remote_code), context_length(config)
     text = None if job.calibration is None else read_tokens(job.calibration, tokenizer, calibration.LEAST_TOKENS)
-    model = _open_source(job, source, config)
+    model, unused = _open_source(job, source, config)
+    check_tokens(model, text)
     dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
     parameters = sum(p.numel() for p in model.parameters())
     model.to(device, default_dtype(device))
@@ -104,10 +105,8 @@ def write_checkpoint(job: Job, progress: Progress) -> Written:
 
     record = {"layers": {name: asdict(result) for name, result in layers.items()}, "dense": plan.dense}
     tensors = checkpoint.tensors_to_store(model, read_tensors(source), dtypes)
-    checkpoint.save(
-        folder, model, tokenizer, tensors, {"qkit_report.json": json.dumps(record, indent=1)}, job.overwrite
-    )
-    return Written(source, folder, effort, plan, layers, parameters, tokens.used.numel(), tokens.held_out)
+    checkpoint.save(folder, model, tokenizer, tensors, record, job.overwrite)
+    return Written(source, folder, effort, plan, layers, unused, parameters, tokens.used.numel(), tokens.held_out)
 
 
 def try_checkpoint(job: Job, written: Written) -> tuple[Evaluation, str]:
@@ -118,4 +117,8 @@ def try_checkpoint(job: Job, written: Written) -> tuple[Evaluation, str]:
         load_model(str(folder), job.device, None, job.trust_remote_code) for folder in (written.folder, written.source)
     )
     tokenizer = read_tokenizer(written.folder, job.trust_remote_code)
-    return evaluate(model, original, list(written.held_out), lambda *_: None), reply(model, tokenizer, PROMPT, 64)
+    result = evaluate(model, original, list(written.held_out), lambda *_: None)
+    try:
+        return result, reply(model, tokenizer, PROMPT, 64)
+    except ValueError as error:  # the checkpoint is finished and sound, so this is no failure of the job
+        return result, f"(no sample: {error})"

@@ -15,7 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Gene
 from ..formats import WeightFormat
 from ..layers import linear_for, mismatch
 from .checkpoint import formats_in, tied_names
-from .source import checked_device, model_folder, read_config, read_tensors
+from .source import checked_device, first_line, model_folder, read_config, read_tensors
 from .structure import dense_weight, is_linear
 
 
@@ -24,25 +24,38 @@ def default_dtype(device: torch.device) -> torch.dtype | None:
     return torch.float32 if device.type == "cpu" else None
 
 
-def load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
-    """An unquantized model on the CPU. Refuses one that transformers would fill up with random weights."""
+@contextlib.contextmanager
+def _building(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a model's constructor may raise anything about a config
+        raise ValueError(f"cannot build the model in {folder}: {type(error).__name__}: {first_line(error)}") from error
+
+
+def load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remote_code: bool) -> tuple[Any, list[str]]:
+    """An unquantized model on the CPU, and the stored tensors that it has no use for.
+
+    Refuses a model that transformers would fill up with random weights.
+    """
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
         raise ValueError(f"{folder} must hold a causal language model, got one of type {config.model_type!r}")
     read_tensors(folder)  # for its clear errors about damaged and pickled files
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=dtype or "auto",
-        use_safetensors=True,
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
+    with _building(folder):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype or "auto",
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
     model, found = loaded
     if wrong := sorted({*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])}):
         raise ValueError(
             f"{folder} disagrees with its config: {len(wrong)} tensors are missing or misshapen, {wrong[0]} first"
         )
-    return model
+    return model, sorted(found["unexpected_keys"])
 
 
 @contextlib.contextmanager
@@ -81,13 +94,13 @@ def _checked_state(model: Any, formats: Mapping[str, WeightFormat], stored: Mapp
             if problem := mismatch(name, stored.get(name), expected[name]):
                 raise ValueError(problem)
             tensor, (owner, _, key) = stored[name], name.rpartition(".")
-            if owner in formats and key != "bias":
-                if tensor.is_floating_point() and not tensor.isfinite().all():
-                    raise ValueError(f"{name} must be finite")
-            elif tensor.is_floating_point():
+            dtype, is_parameter = tensor.dtype, isinstance(expected[name], nn.Parameter)
+            if is_parameter and not tensor.isfinite().all():  # a buffer may be a mask, which holds infinities
+                raise ValueError(f"{name} must be finite")
+            if tensor.is_floating_point() and (owner not in formats or key == "bias"):
                 wide = any(re.search(pattern.replace("*", ".*"), name) for pattern in kept_wide)
-                tensor = tensor.to(torch.float32 if wide else expected[name].dtype)
-            is_parameter = isinstance(expected[name], nn.Parameter)
+                dtype = torch.float32 if wide else expected[name].dtype
+            tensor = tensor.to(dtype, copy=True)  # off the mapped file, which may change under the model
             state[name] = nn.Parameter(tensor, expected[name].requires_grad) if is_parameter else tensor
         state |= {name: state[present[0]] for name in names if name not in present}
     return state
@@ -97,7 +110,7 @@ def _load_quantized(folder: Path, config: Any, dtype: torch.dtype | None, trust_
     stored = read_tensors(folder)
     try:
         formats = formats_in(config.quantization_config)
-        with _parameters_on_meta():
+        with _building(folder), _parameters_on_meta():
             model = AutoModelForCausalLM.from_config(
                 config, dtype=dtype or config.dtype, trust_remote_code=trust_remote_code
             )
@@ -106,6 +119,7 @@ def _load_quantized(folder: Path, config: Any, dtype: torch.dtype | None, trust_
     except (ValueError, RuntimeError) as error:
         problem = str(error).splitlines()[-1].strip()  # torch lists one problem a line, under a heading
         raise ValueError(f"checkpoint {folder} is refused: {problem}") from error
+    model._weight_conversions = []  # so that `save_pretrained` keeps the names that we read
     if (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
@@ -118,5 +132,6 @@ def load_model(path_or_id: str, device: torch.device | str, dtype: torch.dtype |
     device = checked_device(device)
     folder = model_folder(path_or_id, trust_remote_code)
     config = read_config(folder, trust_remote_code)
-    opener = _load_quantized if getattr(config, "quantization_config", None) else load_dense
-    return opener(folder, config, dtype or default_dtype(device), trust_remote_code).to(device).eval()
+    arguments = folder, config, dtype or default_dtype(device), trust_remote_code
+    model = _load_quantized(*arguments) if getattr(config, "quantization_config", None) else load_dense(*arguments)[0]
+    return model.to(device).eval()

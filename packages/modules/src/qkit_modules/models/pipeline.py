@@ -15,7 +15,8 @@ from .calibration import Progress
 from .lockstep import blocks_in_turn
 from .structure import decoder_blocks, dense_weight
 
-_BATCH_TOKENS = 2048
+# On a CPU, small batches stay in cache. On a GPU, each batch's thread holds a cuBLAS workspace, so they should be few.
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 8192
 _PANEL = 256
 
 
@@ -63,7 +64,8 @@ def quantize_layers(
     """Replaces the layers that `formats` names, calibrating on `windows` of tokens [count, length]."""
     names: dict[Any, str] = {model.get_submodule(name): name for name in formats}
     blocks, hessians, results = decoder_blocks(model), _Hessians(), {}
-    batches = windows.to(model.device).split(max(_BATCH_TOKENS // windows.shape[1], 1))
+    batch_tokens = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
+    batches = windows.to(model.device).split(max(batch_tokens // windows.shape[1], 1))
     hooks = {layer: layer.register_forward_pre_hook(hessians.add) for layer in names}
     progress("Quantizing blocks", 0, len(blocks))
     with contextlib.closing(blocks_in_turn(model, blocks, batches)) as turns:

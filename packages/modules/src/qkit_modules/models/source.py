@@ -39,13 +39,16 @@ def model_folder(path_or_id: str, trust_remote_code: bool = False) -> Path:
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # a config class may raise anything about its fields
         if "trust_remote_code" in str(error):
             raise ValueError(
                 f"{folder} needs its own Python code to run: allow that with --trust-remote-code"
             ) from error
         raise ValueError(f"cannot read {folder / 'config.json'}: {first_line(error)}") from error
+    if not trust_remote_code:  # these may name a kernel on the Hub, which transformers would fetch and run
+        config._attn_implementation = config._experts_implementation = None
+    return config
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

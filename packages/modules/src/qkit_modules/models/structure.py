@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,12 +26,33 @@ def dense_weight(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def decoder_blocks(model: nn.Module) -> nn.ModuleList:
-    """The list of modules that holds the most weights."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    if not lists:
-        raise ValueError(f"model must have a list of decoder blocks, but {type(model).__name__} has no nn.ModuleList")
+def decoder_blocks(model: Any) -> nn.ModuleList:
+    """Of the lists of modules that run on text, the one with the most weights. A vision tower may be larger."""
+    lists, ran = [module for module in model.modules() if isinstance(module, nn.ModuleList)], set()
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for block in {block for blocks in lists for block in blocks if block is not None}:
+            hooks.enter_context(block.register_forward_pre_hook(lambda block, _: ran.add(block)))
+        model(torch.arange(1, 5, device=model.device)[None], use_cache=False)
+    if not (lists := [blocks for blocks in lists if ran.intersection(blocks)]):
+        raise ValueError(f"model must have a list of decoder blocks, but {type(model).__name__} runs no nn.ModuleList")
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+
+
+def _stacks(module: nn.Module) -> list[Tensor]:
+    """The module's own weights that are a matrix per expert."""
+    return [] if "Conv" in type(module).__name__ else [p for p in module.parameters(recurse=False) if p.dim() == 3]
+
+
+def _routers(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """Layers with an output per expert that stand beside the experts, bare or alone in a wrapper."""
+    found = set()
+    for parent in modules:
+        counts = {len(stack) for child in parent.children() for stack in _stacks(child)}
+        for child in parent.children() if counts else ():
+            layers = [module for module in child.modules() if is_linear(module)]
+            if len(layers) == 1 and len(dense_weight(layers[0])) in counts:
+                found.add(layers[0])
+    return found
 
 
 class _Trial(TorchFunctionMode):
@@ -96,9 +117,7 @@ def plan_model(model: Any, format_for: Callable[[tuple[int, int]], WeightFormat]
     layers = {name: module for name, module in model.named_modules() if is_linear(module) and module in inside}
     trial = _trial_run(model, list(layers.values()))
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    stacks = [
-        p for module in inside if "Conv" not in type(module).__name__ for p in module.parameters(False) if p.dim() == 3
-    ]
+    routers = _routers(inside)
 
     def objection(module: Any, parameter: Tensor) -> str | None:
         if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
@@ -106,12 +125,12 @@ def plan_model(model: Any, format_for: Callable[[tuple[int, int]], WeightFormat]
         if module not in inside:
             return "outside the decoder blocks"
         if not is_linear(module) or parameter is not module.weight:
-            is_stack = any(parameter is stack for stack in stacks)
+            is_stack = any(parameter is stack for stack in _stacks(module))
             return "stacked experts are not quantized" if is_stack else "not the weight of a linear layer"
         out_features, in_features = dense_weight(module).shape
         if uses[id(parameter)] > 1:
             return "its weight is shared with another layer"
-        if any(len(stack) == out_features for stack in stacks):
+        if module in routers:
             return "it routes tokens to experts"
         if module in trial.touched:
             return "the model reads its weight directly"

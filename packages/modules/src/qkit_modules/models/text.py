@@ -17,6 +17,15 @@ _MARKS = {
 }
 
 
+def well_formed(name: str, text: str) -> str:
+    """Refuses half a surrogate pair, which JSON escapes and command lines can hold and tokenizers cannot take."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} must be valid Unicode, got {text[error.start]!a} at {error.start}") from error
+    return text
+
+
 def _json_lines(path: Path, text: str) -> str:
     documents = []
     for number, line in enumerate(text.split("\n"), 1):
@@ -25,6 +34,7 @@ def _json_lines(path: Path, text: str) -> str:
                 documents.append(json.loads(line)["text"] + "\n\n")
             except (ValueError, KeyError, TypeError) as error:
                 raise ValueError(f'line {number} of {path} must be a JSON object with a "text" string') from error
+            well_formed(f"the text in line {number} of {path}", documents[-1])
     return "".join(documents)
 
 
