@@ -11,8 +11,7 @@ from ..spec import MatrixSpec
 from .nvrtc import C_TYPES, Gpu, Kernel, aligned, gpu_of, launch, usable
 
 _TABLE_BYTES = 512 * 128
-_DECODE_WARPS = 16
-TUNE = {}
+_WARPS, _STAGES = 16, 4
 
 
 def covers(spec: MatrixSpec, tlut: Tensor | None) -> bool:
@@ -41,23 +40,21 @@ def plan_matmul(
     code: Code, down: int, octets: int, dtypes: tuple[torch.dtype, torch.dtype, torch.dtype], settled: bool, gpu: Gpu
 ) -> Kernel:
     """The kernel for `down` strips of 32 rows. `dtypes` are those of the table, x and the output."""
-    warps, octets = (TUNE.get("warps", 16), octets) if gpu.shared_bytes >= 160 << 10 else (8, min(octets, 2))
+    warps, octets = (_WARPS, octets) if gpu.shared_bytes >= 160 << 10 else (8, min(octets, 2))
 
     def shared_bytes(strips: int, stages: int) -> int:
         rings = _TABLE_BYTES + warps * stages * (strips * 128 * code.K + octets * 512)
         return max(rings, 4 * warps * 8 * octets * (32 * strips + 4))
 
-    fitting = [s for s in (4, 3, 2, 1) if s * octets <= min(128 // warps, 8) and shared_bytes(s, 3) <= gpu.shared_bytes] or [1]
-    strips = min(fitting, key=lambda s: math.ceil(down / s / gpu.processors) * s)
-    stages = max(
-        s for s in range(2, TUNE.get("stages", 4) + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes
-    )
+    # Take the fewest strips per processor, and of equal choices the widest block, which loads x least often.
+    fitting = [s for s in (4, 3, 2) if s * octets <= 8 and shared_bytes(s, 3) <= gpu.shared_bytes]
+    strips = min([*fitting, 1], key=lambda s: math.ceil(down / s / gpu.processors) * s)
+    stages = max(s for s in range(2, _STAGES + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes)
     tiling = {"WARPS": warps, "STRIPS": strips, "OCTETS": octets, "STAGES": stages, "SETTLED": int(settled)}
-    tiling |= {"PREFETCH": TUNE.get("prefetch", 0), "TRIGGER": TUNE.get("trigger", 0)}
     defines = _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]}
-    size = max(shared_bytes(strips, stages), TUNE.get("least", gpu.shared_bytes // 2 + 1024))
-    early = gpu.overlaps_launches and TUNE.get("pdl", True)
-    return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, early)
+    # Over half the shared memory, or a launch that starts early could put two blocks on one processor and idle another.
+    size = max(shared_bytes(strips, stages), gpu.shared_bytes // 2 + 1024)
+    return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, gpu.overlaps_launches)
 
 
 def matmul(x: Tensor, trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype, settled: bool) -> Tensor:
@@ -73,17 +70,15 @@ def matmul(x: Tensor, trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: to
 
 @functools.cache
 def plan_decode(code: Code, entry: torch.dtype, half: torch.dtype) -> Kernel:
-    defines = _code_defines(code, entry, half) | {"WARPS": _DECODE_WARPS}
-    return Kernel(
-        ("fragments", "decode"), tuple(defines.items()), 32 * _DECODE_WARPS, _TABLE_BYTES + _DECODE_WARPS * 2560
-    )
+    defines = _code_defines(code, entry, half) | {"WARPS": _WARPS}
+    return Kernel(("fragments", "decode"), tuple(defines.items()), 32 * _WARPS, _TABLE_BYTES + _WARPS * 2560)
 
 
 def decode(trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:
     """The padded matrix in a 16-bit dtype."""
     out = trellis.new_empty(spec.padded_shape, dtype=dtype)
     down, across = (size // 32 for size in spec.padded_shape)
-    blocks = min(math.ceil(down * across / _DECODE_WARPS), 2 * gpu_of(out.device).processors)
+    blocks = min(math.ceil(down * across / _WARPS), 2 * gpu_of(out.device).processors)
     launch(
         plan_decode(spec.code, tlut.dtype, dtype),
         out.device,

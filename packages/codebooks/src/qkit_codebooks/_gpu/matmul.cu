@@ -56,14 +56,7 @@ matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i
       copy_async(base + stage + o * 512 + x_place(lane / 4, lane % 4), x_from[o] + u32(trip) * u32(WARPS * 32), trip < trips && 8 * o + lane / 4 < rows);
   };
 
-#if PREFETCH && __CUDA_ARCH__ >= 900
-  // L2 is coherent, so this is safe however early it comes.
-  if (lane < strips && blockIdx.y == 0) {
-    const u32 share = min(u32(across) * GROUP_BYTES, u32(PREFETCH)) / WARPS / 16 * 16;
-    if (share) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(trellis + (first_strip + lane) * across * GROUP_BYTES + warp * share), "r"(share));
-  }
-#endif
-  if (TRIGGER == 0) let_next_kernel_start();
+  let_next_kernel_start();
   if (!SETTLED) wait_for_earlier_kernels();
 #pragma unroll
   for (int s = 0; s < STAGES - 1; ++s) {
@@ -101,7 +94,6 @@ matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i
       }
     }
   }
-  if (TRIGGER == 1) let_next_kernel_start();
 
   // [warp][row of x][row of D], over the table and the rings. Four spare floats a row spread the stores over the banks.
   constexpr int WIDTH = 32 * STRIPS, PITCH = WIDTH + 4;

@@ -20,7 +20,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ..factors import LARGEST_DENSE, factor, factor_order
 from .nvrtc import gpu_of
 
-TUNE = {}
+_WIDTH, _TILE, _WARPS, _STAGES, _PROGRAMS_PER_PROCESSOR = 128, 64, 8, 1, 2
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def transform_kernel(
     x, pre, post, bias, row_scale, out, left, right, rows, out_stride,
     A: tl.constexpr, B: tl.constexpr, SHARDS: tl.constexpr, NORM: tl.constexpr, PITCH: tl.constexpr,
     HEIGHT: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
-    EXACT: tl.constexpr, NORMALISE: tl.constexpr, EARLY: tl.constexpr, STAGES: tl.constexpr,
+    EXACT: tl.constexpr, NORMALISE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     N: tl.constexpr = A * B
     a, b = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -68,7 +68,7 @@ def transform_kernel(
         gdc_wait()
         gdc_launch_dependents()  # only now: matmul.cu takes its own start as proof that earlier kernels are done
 
-    for index in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
+    for index in range(tl.program_id(0), rows, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
         whole = x + row * (N * SHARDS)
         own_pre = pre
@@ -107,7 +107,7 @@ def transform_kernel(
 
 
 def _sides(n: int) -> tuple[int, int]:
-    width = min(n // factor_order(n), TUNE.get("width", 128) if n > 4096 else 64)
+    width = min(n // factor_order(n), _WIDTH if n > 4096 else 64)
     return n // width, width
 
 
@@ -118,10 +118,10 @@ def covers(n: int) -> bool:
 @functools.cache
 def constants(n: int, shards: int, exact: bool, early: bool) -> dict[str, Any]:
     A, B = _sides(n)
-    tile = min(max(triton.next_power_of_2(A), 16), TUNE.get("tile", 64))
+    tile = min(max(triton.next_power_of_2(A), 16), _TILE)
     return {
         "A": A, "B": B, "SHARDS": shards, "NORM": 1 / math.sqrt(n), "PITCH": triton.cdiv(A, tile) * tile,
-        "HEIGHT": min(tile, TUNE.get("height", 128)), "DEPTH": tile, "WIDTH": max(B, 16), "EXACT": exact, "EARLY": early, "STAGES": TUNE.get("stages", 1),
+        "HEIGHT": tile, "DEPTH": tile, "WIDTH": max(B, 16), "EXACT": exact, "EARLY": early,
     }  # fmt: skip
 
 
@@ -161,13 +161,13 @@ def transform(
     With `normalise`, `row_scale` is instead written, and holds what each row was divided by.
     """
     rows, n = len(x), x.shape[1] // shards
-    early = x.is_cuda and gpu_of(x.device).overlaps_launches and TUNE.get("pdl", True)
+    early = x.is_cuda and gpu_of(x.device).overlaps_launches
     fixed = constants(n, shards, out.dtype == torch.float32, early)
     left, right = _matrices(n, transpose, fixed["PITCH"], x.device)
-    programs = TUNE.get("per", 2) * gpu_of(x.device).processors if x.is_cuda else 2
+    programs = _PROGRAMS_PER_PROCESSOR * gpu_of(x.device).processors if x.is_cuda else 2
     grid = min(rows, programs), fixed["PITCH"] // fixed["HEIGHT"], shards
     with torch.cuda.device_of(x):
         transform_kernel[grid](
             x, pre, post, bias, row_scale, out, left, right, rows, out.stride(0),
-            **fixed, NORMALISE=normalise, num_warps=TUNE.get("warps", 8), num_stages=1, launch_pdl=early,
+            **fixed, NORMALISE=normalise, num_warps=_WARPS, num_stages=_STAGES, launch_pdl=early,
         )  # fmt: skip
