@@ -1,0 +1,58 @@
+"""Registers an operation with torch's dispatcher: its reference everywhere, and its kernels on a GPU.
+
+Plain `define` and `impl`, since `custom_op` adds more time to an eager call than the kernels take.
+"""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from . import reference
+
+
+class SlowPathWarning(UserWarning):
+    """An operation on a GPU runs on its PyTorch reference."""
+
+
+@functools.cache
+def warn_slow(message: str) -> None:
+    warnings.warn(message, SlowPathWarning, stacklevel=2)
+
+
+@functools.cache
+def _gpu_forms() -> ModuleType:
+    if importlib.util.find_spec("triton") is None:
+        warn_slow("triton is not installed, so routing on the GPU uses its slower PyTorch references")
+        return reference
+    return importlib.import_module("._gpu.kernels", __package__)
+
+
+FORMS: dict[str, Callable[[], ModuleType]] = {"default": lambda: reference, "cuda": _gpu_forms}
+
+
+def operation(
+    name: str,
+    schema: str,
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    keep: Callable[..., None] | None = None,
+) -> Any:
+    """The op that runs the function called `name` in `reference` or `_gpu.kernels`."""
+
+    def on(device: str, *arguments: Any) -> Any:
+        return getattr(FORMS[device](), name)(*arguments)
+
+    qualified = f"qkit_routing::{name}"
+    torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for device in FORMS:
+        torch.library.impl(qualified, device, functools.partial(on, device))
+    torch.library.register_fake(qualified, fake)
+    if backward is not None:
+        torch.library.register_autograd(qualified, backward, setup_context=keep)
+    return getattr(torch.ops.qkit_routing, name).default
