@@ -12,9 +12,10 @@ dtype = torch.float16 if device.type == "cuda" else torch.float32
 torch.manual_seed(0)
 
 
-def microseconds(run, weight, eager):
+def microseconds(run, weight, batch, eager):
     if device.type == "cuda" and not eager:
-        return graph_us(run, copies(weight))
+        # A long run of large products lowers the clock, so there each side makes the same number of calls.
+        return graph_us(run, copies(weight) if batch < 1024 else [weight.clone() for _ in range(4)])
     return wall_seconds(lambda: run(weight), 9, 100 if eager else 3) * 1e6
 
 
@@ -25,14 +26,14 @@ def measure(shape, batch, whole_layer, mode="lattice", L=16, eager=False):
     run, exact = (
         (trellis_linear, reference.trellis_linear) if whole_layer else (trellis_matmul, reference.trellis_matmul)
     )
-    times = [microseconds(lambda w: F.linear(x, w), torch.randn(shape, device=device, dtype=dtype), eager)]
+    times = [microseconds(lambda w: F.linear(x, w), torch.randn(shape, device=device, dtype=dtype), batch, eager)]
     for K in (2, 3, 4):
         book = Codebook(L, K, 2, mode, 9).to(device)
         spec = MatrixSpec(book.code, *shape)
         trellis = torch.randint(-(2**15), 2**15, spec.trellis_shape, dtype=torch.int16, device=device)
         rest = book.tlut, *scales, spec
         check(run(x, trellis, *rest), exact(x.float(), trellis, *rest), 1e-3 if device.type == "cuda" else 1e-5)
-        times.append(microseconds(lambda w, rest=rest: run(x, w, *rest), trellis, eager))
+        times.append(microseconds(lambda w, rest=rest: run(x, w, *rest), trellis, batch, eager))
     return times
 
 

@@ -56,5 +56,5 @@ for n, shards, exact, inward in (
         "left": "*fp16",
         "right": "*fp16",
     }
-    constants = triton_transform.constants(n, shards, exact, ARCH >= 90) | {"NORMALISE": inward}
-    build(triton_transform.transform_kernel, pointers, constants, num_warps=8)
+    constants = triton_transform.constants(n, shards, inward, exact, ARCH >= 90) | {"NORMALISE": inward}
+    build(triton_transform.transform_kernel, pointers, constants, num_warps=4)

@@ -45,7 +45,7 @@ def backend(request, monkeypatch):
         pytest.importorskip("triton")
         monkeypatch.setitem(_dispatch.FORMS, "cpu", lambda: importlib.import_module("qkit_codebooks._gpu.kernels"))
     elif name == "triton":
-        for module in ("kernels", "cuda_matmul"):
+        for module in ("kernels", "cuda_matmul", "cuda_transform"):
             monkeypatch.setattr(f"qkit_codebooks._gpu.{module}.usable", lambda device: False)
     elif name in library.BUILDS:
         assert library.supported_builds(), "the C++ kernels were not built"

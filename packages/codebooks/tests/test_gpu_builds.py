@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import HYB, LATTICE
 from qkit_codebooks import Code
-from qkit_codebooks._gpu import cuda_matmul, cuda_viterbi, nvrtc
+from qkit_codebooks._gpu import cuda_matmul, cuda_transform, cuda_viterbi, nvrtc
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton and NVRTC come with torch on Linux only")
 A100, RTX_3090, H100 = nvrtc.Gpu(80, 108, 163 << 10), nvrtc.Gpu(86, 82, 99 << 10), nvrtc.Gpu(90, 132, 227 << 10)
@@ -29,6 +29,8 @@ def test_cuda_kernels_compile(gpu):
         cuda_viterbi.plan(12, 8, 1, single, 1, gpu),
         cuda_matmul.plan_matmul(LATTICE[3], 256, 1, (half, half, single), True, gpu),
         cuda_matmul.plan_matmul(HYB[2], 128, 4, (single, brain, brain), False, gpu),
+        cuda_transform.plan(8192, True, (brain, half, single, single), gpu),
+        cuda_transform.plan(16384, False, (single, brain, half, brain), gpu),
         cuda_matmul.plan_decode(Code(12, 7, 1, "lattice", 9), brain, half),
     ]
     for kernel in kernels:

@@ -105,11 +105,12 @@ def test_batches_and_dtypes(backend, device, dtype, batch):
         assert_rows_close(y, exact(x.double(), *arguments))
 
 
-# Long rows wrap a warp's ring of copies; tall matrices give a block 2, 3 and 4 strips, the last block fewer.
-@pytest.mark.parametrize("shape", [(64, 5632), (4256, 2304), (11008, 544), (28672, 96)])
+# Long rows wrap a warp's ring of copies; tall matrices give a block several strips, the last block fewer.
+# The last shape has the CUDA transform on both sides.
+@pytest.mark.parametrize("shape", [(64, 5632), (4256, 2304), (11008, 544), (28672, 96), (4096, 16384)])
 @pytest.mark.parametrize("batch", [1, 13, 40])
 def test_large_shapes(backend, device, shape, batch):
-    if backend in ("reference", "interpreter", "portable"):
+    if backend in ("reference", "interpreter", "portable") or (device.type == "cpu" and shape[1] > 8192):
         pytest.skip("the same path as for small shapes")
     spec = MatrixSpec(LATTICE[4], *shape)
     layer, x = random_layer(spec, device), torch.randn(batch, shape[1]).to(device, torch.float16)
@@ -118,12 +119,12 @@ def test_large_shapes(backend, device, shape, batch):
     assert torch.equal(y, trellis_linear(x, *layer, spec))
 
 
-@pytest.mark.parametrize("rcp", [0, 1, 2])
-def test_rows_of_any_size_keep_their_precision(backend, device, rcp):
+@pytest.mark.parametrize(("rcp", "n"), [(0, 128), (1, 128), (2, 128), (0, 8192)])
+def test_rows_of_any_size_keep_their_precision(backend, device, rcp, n):
     skip_bfloat16_in_interpreter(backend, torch.bfloat16)
-    spec = MatrixSpec(LATTICE[2], 96, 128, rcp=rcp, tp_rank=4)
+    spec = MatrixSpec(LATTICE[2], 96, n, rcp=rcp, tp_rank=4)
     *layer, _ = random_layer(spec, device)
-    x = torch.randn(3, 128) * torch.tensor([1e-20, 1, 1e20])[:, None]
+    x = torch.randn(3, n) * torch.tensor([1e-20, 1, 1e20])[:, None]
     x[:, 64:] *= 1000
     x = x.to(device, torch.bfloat16)
     expected = reference.trellis_linear(x.double(), *layer, None, spec)

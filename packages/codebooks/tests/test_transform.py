@@ -33,6 +33,14 @@ def test_any_size_is_orthogonal(backend, device, n, transpose):
     assert rel(y.norm(dim=-1), x.norm(dim=-1)) <= 1e-5
 
 
+# Narrow and wide, in one chunk and several; a GPU takes other tiles for many rows.
+@pytest.mark.parametrize("n", [576, 1376, 2880, 11008])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_many_rows(backend, device, n, dtype):
+    x = torch.randn(600 if device.type == "cuda" else 2, n).to(device, dtype)
+    assert_rows_close(hadamard(x), reference.hadamard(x.double()))
+
+
 @pytest.mark.parametrize("n", [66, 2880, 4544, 4864, 5632, 18944, 29568])
 def test_other_sizes_spread_an_outlier_everywhere(backend, device, n):
     spikes = torch.eye(3, n, device=device).roll(n // 2 - 1, 1)

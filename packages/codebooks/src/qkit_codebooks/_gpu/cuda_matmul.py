@@ -11,7 +11,7 @@ from ..spec import MatrixSpec
 from .nvrtc import C_TYPES, Gpu, Kernel, aligned, gpu_of, launch, usable
 
 _TABLE_BYTES = 512 * 128
-_WARPS, _STAGES = 16, 4
+_WARPS, _STAGES = 16, 3  # on an H200, 32 warps and 4 or 6 stages were slower
 
 
 def covers(spec: MatrixSpec, tlut: Tensor | None) -> bool:
@@ -46,14 +46,13 @@ def plan_matmul(
         rings = _TABLE_BYTES + warps * stages * (strips * 128 * code.K + octets * 512)
         return max(rings, 4 * warps * 8 * octets * (32 * strips + 4))
 
-    # Take the fewest strips per processor, and of equal choices the widest block, which loads x least often.
-    fitting = [s for s in (4, 3, 2) if s * octets <= 8 and shared_bytes(s, 3) <= gpu.shared_bytes]
-    strips = min([*fitting, 1], key=lambda s: math.ceil(down / s / gpu.processors) * s)
+    # A processor runs its blocks one after another, and starting one costs about as much as half a strip.
+    fitting = [s for s in range(2, 8 // octets + 1) if shared_bytes(s, 2) <= gpu.shared_bytes]
+    strips = min([1, *fitting], key=lambda s: math.ceil(down / s / gpu.processors) * (s + 0.5))
     stages = max(s for s in range(2, _STAGES + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes)
     tiling = {"WARPS": warps, "STRIPS": strips, "OCTETS": octets, "STAGES": stages, "SETTLED": int(settled)}
     defines = _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]}
-    # Over half the shared memory, or a launch that starts early could put two blocks on one processor and idle another.
-    size = max(shared_bytes(strips, stages), gpu.shared_bytes // 2 + 1024)
+    size = shared_bytes(strips, stages)
     return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, gpu.overlaps_launches)
 
 

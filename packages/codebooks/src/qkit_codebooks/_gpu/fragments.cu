@@ -68,15 +68,24 @@ __device__ __forceinline__ u32 word_with(const LaneBits& bits, int& low, int cou
 // a[2 * j + i] becomes the fragment of the tile in row i and column j of the group.
 __device__ __forceinline__ void decode_group(const LaneBits& own, u32 (&a)[4][4]) {
   const int lane = threadIdx.x % 32;
-  LaneBits next;
+  // The next lane's first 16 bits of each tile, or 8 where that is enough. A shuffle costs as much as a lookup.
+  constexpr bool NARROW = L - K * V <= 8;
+  u32 heads[2];
 #pragma unroll
-  for (int w = 0; w < K; ++w) next.word[w] = __shfl_sync(~0u, own.word[w], lane + 1);
+  for (int j = 0; j < 2; ++j) {
+    int even = 8 * K * (2 * j + 1) - 16, odd = even + 8 * K;
+    const u32 first = word_with(own, even, 16), second = word_with(own, odd, 16);
+    heads[j] = K == 2 ? own.word[j] : __byte_perm(first, second, 0x5410 + 0x0011 * (even / 8) + 0x1100 * (odd / 8));
+  }
+  if (NARROW) heads[0] = __byte_perm(heads[0], heads[1], 0x7531);
+#pragma unroll
+  for (int j = 0; j < (NARROW ? 1 : 2); ++j) heads[j] = __shfl_sync(~0u, heads[j], lane + 1);
 #pragma unroll
   for (int tile = 0; tile < 4; ++tile) {
     // This lane's last 16 bits, then the next lane's first 16.
-    int last = 8 * K * tile, first = 8 * K * (tile + 1) - 16;
-    const u32 high = word_with(own, last, 16), low = word_with(next, first, 16);
-    const u32 seam = __byte_perm(low, high, 0x0010 + 0x0011 * (first / 8) + 0x5400 + 0x1100 * (last / 8));
+    int last = 8 * K * tile;
+    const u32 tail = word_with(own, last, 16), head = NARROW ? 0x11 * tile : 0x10 + 0x22 * (tile % 2);
+    const u32 seam = __byte_perm(heads[NARROW ? 0 : tile / 2], tail, head + 0x5400 + 0x1100 * (last / 8));
     u32 values[8 / V];
 #pragma unroll
     for (int step = 0; step < 8 / V; ++step) {

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..spec import MatrixSpec
-from . import cuda_matmul, cuda_viterbi, triton_matmul, triton_transform, triton_viterbi
+from . import cuda_matmul, cuda_transform, cuda_viterbi, triton_matmul, triton_transform, triton_viterbi
 from .nvrtc import aligned, usable
 
 # Each pass over 32 rows (16 in Triton) decodes the matrix again; past these, decoding it once for cuBLAS is faster.
@@ -23,10 +23,30 @@ def viterbi(x: Tensor, values: Tensor, K: int, overlap: Tensor | None) -> Tensor
     return states
 
 
-def hadamard(x: Tensor, transpose: bool) -> Tensor:
-    out = x.new_empty(x.shape)
-    triton_transform.transform(x.contiguous(), out, transpose)
+def _transform(
+    x: Tensor,
+    out: Tensor,
+    transpose: bool,
+    shards: int = 1,
+    scales: Tensor | None = None,
+    bias: Tensor | None = None,
+    row_scale: Tensor | None = None,
+) -> Tensor:
+    """With scales, the transposed transform is a layer's first step, and the other its last."""
+    inward = transpose and scales is not None
+    if cuda_transform.covers(x, shards, scales, bias):  # at these sizes the matrix is symmetric
+        cuda_transform.transform(x, out, scales, bias, row_scale, inward)
+        return out
+    scales, bias = (None if t is None else t.contiguous() for t in (scales, bias))
+    pre, post = (scales, None) if inward else (None, scales)
+    triton_transform.transform(
+        x.contiguous(), out, transpose, shards, pre=pre, post=post, bias=bias, row_scale=row_scale, normalise=inward
+    )
     return out
+
+
+def hadamard(x: Tensor, transpose: bool) -> Tensor:
+    return _transform(x, x.new_empty(x.shape), transpose)
 
 
 def _dense(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:
@@ -59,13 +79,12 @@ def trellis_linear(
     x: Tensor, trellis: Tensor, tlut: Tensor | None, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec
 ) -> Tensor:
     # Any copy must come before the first transform: the matmul reads the weights without waiting.
-    trellis, SU, SV = aligned(trellis), SU.contiguous(), SV.contiguous()
-    tlut, bias = None if tlut is None else aligned(tlut), None if bias is None else bias.contiguous()
+    trellis, tlut = aligned(trellis), None if tlut is None else aligned(tlut)
     # Both 16-bit types meet the weights in float16, each row at its own scale: bfloat16 would cost three bits.
     width, dtype = spec.padded_shape[1], torch.float16 if x.itemsize == 2 else torch.float32
     rotated = (x.new_empty if width == spec.in_features else x.new_zeros)(len(x), width, dtype=dtype)
     scale, y = x.new_empty(len(x), dtype=torch.float32), x.new_empty(len(x), spec.out_features)
-    triton_transform.transform(x.contiguous(), rotated, True, spec.in_shards, pre=SU, row_scale=scale, normalise=True)
-    product = _product(rotated, trellis, tlut, spec, in_layer=True)
-    triton_transform.transform(product, y, False, spec.out_shards, post=SV, bias=bias, row_scale=scale)
-    return y
+    product = _product(
+        _transform(x, rotated, True, spec.in_shards, SU, None, scale), trellis, tlut, spec, in_layer=True
+    )
+    return _transform(product, y, False, spec.out_shards, SV, bias, scale)

@@ -56,7 +56,6 @@ matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i
       copy_async(base + stage + o * 512 + x_place(lane / 4, lane % 4), x_from[o] + u32(trip) * u32(WARPS * 32), trip < trips && 8 * o + lane / 4 < rows);
   };
 
-  let_next_kernel_start();
   if (!SETTLED) wait_for_earlier_kernels();
 #pragma unroll
   for (int s = 0; s < STAGES - 1; ++s) {
@@ -94,6 +93,7 @@ matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i
       }
     }
   }
+  let_next_kernel_start();
 
   // [warp][row of x][row of D], over the table and the rings. Four spare floats a row spread the stores over the banks.
   constexpr int WIDTH = 32 * STRIPS, PITCH = WIDTH + 4;

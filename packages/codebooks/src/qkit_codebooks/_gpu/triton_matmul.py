@@ -33,11 +33,13 @@ def _window(
             byte = (at // 8 + i) % BYTES
             if KERNEL_LAYOUT:
                 inside = (byte // K * 4 + across % 2 * 2 + down % 2) * K + K - 1 - byte % K
-                place = ((down // 2).to(tl.int64) * groups + across // 2) * (4 * BYTES) + inside
+                place = ((down // 2).to(tl.int64) * groups + (across // 2).to(tl.int64)) * (4 * BYTES) + inside.to(
+                    tl.int64
+                )
             else:
-                place = (down.to(tl.int64) * groups + across) * BYTES + (byte ^ 1)
+                place = (down.to(tl.int64) * groups + across.to(tl.int64)) * BYTES + (byte ^ 1).to(tl.int64)
             four |= tl.load(trellis + place).to(tl.uint32)
-    return (four << (at % 8).to(tl.uint32)) >> (32 - L)
+    return (four << (at % 8)) >> (32 - L)
 
 
 @triton.jit
@@ -65,19 +67,22 @@ def _value(
         z = ((s * 89226354 + 64248484) & 0x8FFF8FFF) ^ 0x3B603B60
         value = (_as_half(z & 0xFFFF) + _as_half(z >> 16)).to(tl.float16).to(tl.float32)
     else:
+        # s * (s + 1) in its low 16 bits. As a plain product it is narrowed to packed 16-bit instructions, and such a
+        # build gave wrong weights with Triton 3.6 on Hopper.
+        h = tl.umulhi(s << 16, (s + 1) << 16)
         if MODE == "lut":
             row = s
         elif MODE == "lattice":
             row = ((s * INDEX_HASH) & 0xFFFF) >> (16 - Q)
         elif MODE == "quantlut":
-            row = ((s * s + s) & 0xFFFF) >> (16 - Q)
+            row = (h & 0xFFFF) >> (16 - Q)
         else:
-            row = ((s * s + s) & 0x7FFF) >> (15 - Q)
-        value = tl.load(tlut + row.to(tl.int32) * V + v).to(tl.float32)
+            row = (h & 0x7FFF) >> (15 - Q)
+        value = tl.load(tlut + (row * V + v).to(tl.int32)).to(tl.float32)
         if MODE == "lattice":
-            value = tl.where(((s * SIGN_HASH) >> (15 + 16 * v).to(tl.uint32)) & 1 != 0, -value, value)
+            value = tl.where(((s * SIGN_HASH) >> (15 + 16 * v)) & 1 != 0, -value, value)
         elif MODE == "quantlut_sym":
-            value = tl.where((v == 0) & ((s * s + s) & 0x8000 != 0), -value, value)
+            value = tl.where((v == 0) & (h & 0x8000 != 0), -value, value)
     return value
 
 
@@ -90,14 +95,15 @@ def _weights(
     """D[row, column] as float32; outside the matrix, its nearest entry."""
     RING: tl.constexpr = TD_X * TD_Y * K
     BYTES: tl.constexpr = (RING + 15) // 16 * 2
-    row, column = tl.broadcast(tl.minimum(row, m - 1), tl.minimum(column, n - 1))
+    # Unsigned, so that a division is one shift.
+    row, column = tl.broadcast(tl.minimum(row, m - 1).to(tl.uint32), tl.minimum(column, n - 1).to(tl.uint32))
     r, c = row % TD_X, column % TD_Y
     position = r % 8 * 32 + c // 2 % 4 * 8 + c // 8 * 4 + r // 8 * 2 + c % 2 if KERNEL_LAYOUT else r * TD_Y + c
     at = position // V * (K * V)
     s = _window(trellis, row // TD_X, column // TD_Y, groups, at, L, K, BYTES, KERNEL_LAYOUT)
     if RING % 16 != 0:  # the ring ends before its last word does
         head = _window(trellis, row // TD_X, column // TD_Y, groups, at * 0, L, K, BYTES, KERNEL_LAYOUT)
-        wrapped = tl.maximum(at + L - RING, 0).to(tl.uint32)
+        wrapped = tl.maximum(at + L, RING) - RING
         s = ((s >> wrapped) << wrapped) | (head >> (L - wrapped))
     return _value(s, position % V, tlut, MODE, V, Q, INDEX_HASH, SIGN_HASH)
 

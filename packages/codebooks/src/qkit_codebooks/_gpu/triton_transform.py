@@ -20,7 +20,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ..factors import LARGEST_DENSE, factor, factor_order
 from .nvrtc import gpu_of
 
-_WIDTH, _TILE, _WARPS, _STAGES, _PROGRAMS_PER_PROCESSOR = 128, 64, 8, 1, 2
+# The best of ten settings on an H200. Up to _FEW_ROWS rows, 16 rows of `left` per program spread one row's work.
+_WIDTH, _TILE, _WARPS, _PROGRAMS_PER_PROCESSOR, _FEW_ROWS = 128, 64, 4, 4, 32
 
 
 @triton.jit
@@ -116,12 +117,14 @@ def covers(n: int) -> bool:
 
 
 @functools.cache
-def constants(n: int, shards: int, exact: bool, early: bool) -> dict[str, Any]:
+def constants(n: int, shards: int, few_rows: bool, exact: bool, early: bool) -> dict[str, Any]:
     A, B = _sides(n)
     tile = min(max(triton.next_power_of_2(A), 16), _TILE)
+    # A height of 64 selects Hopper's wgmma, for which Triton 3.6 makes faulty code when the tile is narrow.
+    height = 16 if few_rows else tile if B >= 64 else min(tile, 32)
     return {
         "A": A, "B": B, "SHARDS": shards, "NORM": 1 / math.sqrt(n), "PITCH": triton.cdiv(A, tile) * tile,
-        "HEIGHT": tile, "DEPTH": tile, "WIDTH": max(B, 16), "EXACT": exact, "EARLY": early,
+        "HEIGHT": height, "DEPTH": tile, "WIDTH": max(B, 16), "EXACT": exact, "EARLY": early,
     }  # fmt: skip
 
 
@@ -162,12 +165,12 @@ def transform(
     """
     rows, n = len(x), x.shape[1] // shards
     early = x.is_cuda and gpu_of(x.device).overlaps_launches
-    fixed = constants(n, shards, out.dtype == torch.float32, early)
+    fixed = constants(n, shards, rows <= _FEW_ROWS, out.dtype == torch.float32, early)
     left, right = _matrices(n, transpose, fixed["PITCH"], x.device)
     programs = _PROGRAMS_PER_PROCESSOR * gpu_of(x.device).processors if x.is_cuda else 2
     grid = min(rows, programs), fixed["PITCH"] // fixed["HEIGHT"], shards
     with torch.cuda.device_of(x):
         transform_kernel[grid](
             x, pre, post, bias, row_scale, out, left, right, rows, out.stride(0),
-            **fixed, NORMALISE=normalise, num_warps=_WARPS, num_stages=_STAGES, launch_pdl=early,
+            **fixed, NORMALISE=normalise, num_warps=_WARPS, num_stages=1, launch_pdl=early,
         )  # fmt: skip

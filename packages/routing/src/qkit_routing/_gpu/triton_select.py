@@ -86,8 +86,13 @@ def block_gates(
 
 @triton.jit
 def count(ids, E_PAD: tl.constexpr):
-    """How many of the flat ids name each expert."""
-    return tl.histogram(tl.maximum(ids, 0), E_PAD, mask=ids >= 0)
+    """How many of a block's flat ids name each expert. They are at most 128, so a word can count for four experts.
+
+    Not `tl.histogram`, which in Triton 3.6 miscounts when several threads hold the same id.
+    """
+    word = tl.arange(0, E_PAD // 4)[None, :]
+    packed = tl.sum(tl.where(ids[:, None] >> 2 == word, (1 << 8 * (ids & 3))[:, None], 0), 0)
+    return tl.reshape((packed[:, None] >> 8 * tl.arange(0, 4)[None, :]) & 255, (E_PAD,))
 
 
 @triton.jit
