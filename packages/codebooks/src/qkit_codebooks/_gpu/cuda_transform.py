@@ -17,8 +17,8 @@ def covers(x: Tensor, shards: int, *others: Tensor | None) -> bool:
 def plan(n: int, inward: bool, dtypes: tuple[torch.dtype, ...], gpu: Gpu) -> Kernel:
     """`dtypes` are those of the input, the output, the scales and the bias."""
     types = zip(("In", "Out", "Scale", "Bias"), (C_TYPES[dtype] for dtype in dtypes), strict=True)
-    defines = ("LOG_THREADS", n.bit_length() - 6), ("NORM", f"{n**-0.5}f"), ("INWARD", int(inward)), *types
-    return Kernel(("transform",), defines, n // 32, 4 * n + 64, gpu.overlaps_launches)
+    sizes: dict[str, int | str] = {"LOG_THREADS": n.bit_length() - 6, "NORM": f"{n**-0.5}f", "INWARD": int(inward)}
+    return Kernel(("transform",), (*sizes.items(), *types), n // 32, 4 * n + 64, gpu.overlaps_launches)
 
 
 def transform(

@@ -3,7 +3,8 @@
 // A row is N / 4 float4s, eight to a thread. In each round a thread holds the eight whose indices differ in three
 // neighbouring bits, and does those bits' butterflies in registers; rounds trade values through shared memory.
 //
-// Defined by the launcher: LOG_THREADS (N = 32 << LOG_THREADS, from 7 to 9), the types In, Out, Scale and Bias, and
+// Defined by the launcher: LOG_THREADS (N = 32 << LOG_THREADS, from 7 to 9), NORM (1 / sqrt(N)), the types In, Out,
+// Scale and Bias, and
 // INWARD: multiply by the scales first, and leave the row's largest input in [0.5, 1) with the rest in `row_scale`.
 // Otherwise `row_scale`, the scales and the bias, each if given, are applied last.
 
