@@ -4,7 +4,7 @@
 
 namespace qkit {
 
-constexpr int64_t kMostBatch = 8;          // `FUSED_BATCH` in kernels.py
+constexpr int64_t kMostBatch = 8;           // `FUSED_BATCH` in kernels.py
 constexpr int64_t kGrainWeights = 1 << 15;  // below this, waking a thread costs more than it saves
 
 // Writes `count` rows of groups, from row `first` on, with the padded width.
@@ -38,7 +38,8 @@ QKIT_API void qkit_matmul(ParallelFor run, const Spec* spec, const uint8_t* trel
           for (int i = 0; i < kVectors; ++i) inputs[i] = Vec::load(x + (b * m.across + j) * 32 + i * Vec::width);
           for (int row = 0; row < 32; ++row) {
             Vec sum = Vec::load(sums[b][row]);
-            for (int i = 0; i < kVectors; ++i) sum = sum.plus_product(inputs[i], Vec::load(weights[row] + i * Vec::width));
+            for (int i = 0; i < kVectors; ++i)
+              sum = sum.plus_product(inputs[i], Vec::load(weights[row] + i * Vec::width));
             sum.store(sums[b][row]);
           }
         }

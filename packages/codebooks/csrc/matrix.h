@@ -21,7 +21,8 @@ struct Spec {
 class Matrix : public Spec {
  public:
   Matrix(const Spec& spec, const uint8_t* trellis, const float* tlut) : Spec(spec), trellis_(trellis), tlut_(tlut) {
-    if (!kernel_layout || (mode != kHyb && mode != kLattice) || Q != kTunedQ || L > 16 || V > 2 || K < 2 || K > 8) return;
+    if (!kernel_layout || (mode != kHyb && mode != kLattice) || Q != kTunedQ || L > 16 || V > 2 || K < 2 || K > 8)
+      return;
     for (int64_t signs = 0; signs < 2 * V; ++signs)
       for (int64_t v = 0; v < V; ++v)
         for (int64_t row = 0; row < (1 << Q); ++row)
@@ -37,9 +38,11 @@ class Matrix : public Spec {
     (this->*hash_)(group, index);
     for (int row = 0; row < 32; ++row, out += stride)
       if (V == 2)
-        for (int c = 0; c < 32; c += 8) Eight::pairs(signed_, &index[tile_of(row, c)][pair_of(row, c)][row % 8 * 4]).store(out + c);
+        for (int c = 0; c < 32; c += 8)
+          Eight::pairs(signed_, &index[tile_of(row, c)][pair_of(row, c)][row % 8 * 4]).store(out + c);
       else
-        for (int c = 0; c < 32; ++c) out[c] = signed_[index[tile_of(row, c)][2 * pair_of(row, c) + c % 2][row % 8 * 4 + c % 8 / 2]];
+        for (int c = 0; c < 32; ++c)
+          out[c] = signed_[index[tile_of(row, c)][2 * pair_of(row, c) + c % 2][row % 8 * 4 + c % 8 / 2]];
   }
 
   // `accumulate` adds the products of a group's rows with x [32] to their partial sums, storing no weight.
@@ -52,7 +55,8 @@ class Matrix : public Spec {
 #pragma GCC unroll 4
       for (int row = 0; row < 32; row += 8) {
         Eight sum = Eight::load(sums[row + g]);
-        for (int c = 0; c < 32; c += 8) sum = sum.plus_product(inputs[c / 8], Eight::pairs(signed_, &index[tile_of(row, c)][pair_of(row, c)][4 * g]));
+        for (int c = 0; c < 32; c += 8)
+          sum = sum.plus_product(inputs[c / 8], Eight::pairs(signed_, &index[tile_of(row, c)][pair_of(row, c)][4 * g]));
         sum.store(sums[row + g]);
       }
   }
@@ -97,11 +101,15 @@ class Matrix : public Spec {
       for (int step = 0; step < 8 / kV; ++step)
         for (int lane = 0; lane < 32; ++lane) {
           const int over = 16 + step * kK * kV - 8 * kK, last = 8 * kK * tile;  // `over` bits lie in the next lane
-          const u16 window = over <= 0 ? bits(own, lane, last - over)
-                                       : u16(u16(bits(own, lane, last) << over) | u16(bits(next, lane, last + 8 * kK - 16) >> (16 - over)));
+          const u16 window =
+              over <= 0
+                  ? bits(own, lane, last - over)
+                  : u16(u16(bits(own, lane, last) << over) | u16(bits(next, lane, last + 8 * kK - 16) >> (16 - over)));
           const u16 s = high(window, shorten) | (window & whole);
-          const u16 first_sign = u16(low(s, b_low) >> 6) & 512, second_sign = u16(u16(high(s, b_low) + low(s, b_high)) >> 5) & 1024;
-          index[tile][step][lane] = kIsLattice ? u16(low(s, a) >> 7) | first_sign | (kV == 2 ? second_sign : 0) : low(s, u16(s + 1)) >> 6;
+          const u16 first_sign = u16(low(s, b_low) >> 6) & 512,
+                    second_sign = u16(u16(high(s, b_low) + low(s, b_high)) >> 5) & 1024;
+          index[tile][step][lane] =
+              kIsLattice ? u16(low(s, a) >> 7) | first_sign | (kV == 2 ? second_sign : 0) : low(s, u16(s + 1)) >> 6;
         }
   }
 
@@ -109,7 +117,8 @@ class Matrix : public Spec {
   template <int kK>
   static void split(const uint32_t (*__restrict lanes)[kK], uint16_t (*__restrict words)[32]) {
     for (int lane = 0; lane < 32; ++lane)
-      for (int w = 0; w < kK; ++w) words[2 * w][lane] = uint16_t(lanes[lane][w]), words[2 * w + 1][lane] = uint16_t(lanes[lane][w] >> 16);
+      for (int w = 0; w < kK; ++w)
+        words[2 * w][lane] = uint16_t(lanes[lane][w]), words[2 * w + 1][lane] = uint16_t(lanes[lane][w] >> 16);
   }
 
   static float from_bits(uint32_t bits) {
@@ -134,13 +143,20 @@ class Matrix : public Spec {
   float value(uint32_t s, int64_t v) const {
     const uint32_t h = s * s + s, z = s * 264435761u + 1013904223u;
     switch (mode) {
-      case k1mad: return byte_sum(s * 34038481u + 76625530u);
-      case k2mad: return byte_sum(z + uint32_t(uint64_t{z} * 1664525 >> 32));
-      case k3inst: return half_sum(((s * 89226354u + 64248484u) & 0x8FFF8FFFu) ^ 0x3B603B60u);
-      case kQuantlut: return tlut_[((h & 0xFFFF) >> (16 - Q)) * V + v];
-      case kHyb: return tlut_[((h & 0x7FFF) >> (15 - Q)) * V + v] * (v == 0 && h & 0x8000 ? -1 : 1);
-      case kLattice: return tlut_[((s * index_hash & 0xFFFF) >> (16 - Q)) * V + v] * (s * sign_hash >> (15 + 16 * v) & 1 ? -1 : 1);
-      default: return tlut_[s * V + v];
+      case k1mad:
+        return byte_sum(s * 34038481u + 76625530u);
+      case k2mad:
+        return byte_sum(z + uint32_t(uint64_t{z} * 1664525 >> 32));
+      case k3inst:
+        return half_sum(((s * 89226354u + 64248484u) & 0x8FFF8FFFu) ^ 0x3B603B60u);
+      case kQuantlut:
+        return tlut_[((h & 0xFFFF) >> (16 - Q)) * V + v];
+      case kHyb:
+        return tlut_[((h & 0x7FFF) >> (15 - Q)) * V + v] * (v == 0 && h & 0x8000 ? -1 : 1);
+      case kLattice:
+        return tlut_[((s * index_hash & 0xFFFF) >> (16 - Q)) * V + v] * (s * sign_hash >> (15 + 16 * v) & 1 ? -1 : 1);
+      default:
+        return tlut_[s * V + v];
     }
   }
 
@@ -152,7 +168,8 @@ class Matrix : public Spec {
       int64_t held = 0, byte = 0;
       for (int64_t p = 0; p < td_x * td_y; p += V, held -= K * V) {
         while (held < L) {
-          const int64_t place = kernel_layout ? 4 * group * bytes + (byte / K * 4 + tile) * K + K - 1 - byte % K : group * bytes + (byte ^ 1);
+          const int64_t place = kernel_layout ? 4 * group * bytes + (byte / K * 4 + tile) * K + K - 1 - byte % K
+                                              : group * bytes + (byte ^ 1);
           const int64_t count = std::min<int64_t>(8, ring - 8 * byte);
           window = window << count | trellis_[place] >> (8 - count), held += count;
           byte = 8 * (byte + 1) < ring ? byte + 1 : 0;
@@ -171,8 +188,9 @@ class Matrix : public Spec {
   const uint8_t* trellis_;
   const float* tlut_;
   // Kept in 16 bits so that the compiler sees 16-bit products. The high half of x * shorten_ is x >> (16 - L).
-  const uint16_t a_ = uint16_t(index_hash), b_low_ = uint16_t(sign_hash), b_high_ = uint16_t(sign_hash >> 16), shorten_ = uint16_t(1u << L);
-  Hasher hash_ = nullptr;  // set for the tuned codes
+  const uint16_t a_ = uint16_t(index_hash), b_low_ = uint16_t(sign_hash), b_high_ = uint16_t(sign_hash >> 16),
+                 shorten_ = uint16_t(1u << L);
+  Hasher hash_ = nullptr;                   // set for the tuned codes
   alignas(64) float signed_[8 << kTunedQ];  // the table under each choice of signs
 };
 

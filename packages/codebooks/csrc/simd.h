@@ -19,16 +19,34 @@ struct Plain {
     for (int i = 0; i < N; ++i) r.v[i] = f(i);
     return r;
   }
-  static Plain load(const float* p) { return each([&](int i) { return p[i]; }); }
-  static Plain all(float x) { return each([&](int) { return x; }); }
+  static Plain load(const float* p) {
+    return each([&](int i) { return p[i]; });
+  }
+  static Plain all(float x) {
+    return each([&](int) { return x; });
+  }
   // Lane i takes p[i >> shift]. May read `width` floats.
-  static Plain stretch(const float* p, int shift) { return each([&](int i) { return p[i >> shift]; }); }
-  void store(float* p) const { for (int i = 0; i < N; ++i) p[i] = v[i]; }
-  Plain operator+(Plain b) const { return each([&](int i) { return v[i] + b.v[i]; }); }
-  Plain operator-(Plain b) const { return each([&](int i) { return v[i] - b.v[i]; }); }
-  Plain plus_product(Plain a, Plain b) const { return each([&](int i) { return v[i] + a.v[i] * b.v[i]; }); }
-  Plain least(Plain b) const { return each([&](int i) { return v[i] < b.v[i] ? v[i] : b.v[i]; }); }
-  Plain if_less(Plain b, Plain yes, Plain no) const { return each([&](int i) { return v[i] < b.v[i] ? yes.v[i] : no.v[i]; }); }
+  static Plain stretch(const float* p, int shift) {
+    return each([&](int i) { return p[i >> shift]; });
+  }
+  void store(float* p) const {
+    for (int i = 0; i < N; ++i) p[i] = v[i];
+  }
+  Plain operator+(Plain b) const {
+    return each([&](int i) { return v[i] + b.v[i]; });
+  }
+  Plain operator-(Plain b) const {
+    return each([&](int i) { return v[i] - b.v[i]; });
+  }
+  Plain plus_product(Plain a, Plain b) const {
+    return each([&](int i) { return v[i] + a.v[i] * b.v[i]; });
+  }
+  Plain least(Plain b) const {
+    return each([&](int i) { return v[i] < b.v[i] ? v[i] : b.v[i]; });
+  }
+  Plain if_less(Plain b, Plain yes, Plain no) const {
+    return each([&](int i) { return v[i] < b.v[i] ? yes.v[i] : no.v[i]; });
+  }
 };
 
 #if defined(QKIT_AVX512)
@@ -46,7 +64,9 @@ struct Vec {
   Vec operator-(Vec b) const { return {_mm512_sub_ps(v, b.v)}; }
   Vec plus_product(Vec a, Vec b) const { return {_mm512_fmadd_ps(a.v, b.v, v)}; }
   Vec least(Vec b) const { return {_mm512_min_ps(v, b.v)}; }
-  Vec if_less(Vec b, Vec yes, Vec no) const { return {_mm512_mask_blend_ps(_mm512_cmp_ps_mask(v, b.v, _CMP_LT_OQ), no.v, yes.v)}; }
+  Vec if_less(Vec b, Vec yes, Vec no) const {
+    return {_mm512_mask_blend_ps(_mm512_cmp_ps_mask(v, b.v, _CMP_LT_OQ), no.v, yes.v)};
+  }
 };
 #elif defined(QKIT_AVX2)
 struct Vec {
@@ -63,7 +83,9 @@ struct Vec {
   Vec operator-(Vec b) const { return {_mm256_sub_ps(v, b.v)}; }
   Vec plus_product(Vec a, Vec b) const { return {_mm256_fmadd_ps(a.v, b.v, v)}; }
   Vec least(Vec b) const { return {_mm256_min_ps(v, b.v)}; }
-  Vec if_less(Vec b, Vec yes, Vec no) const { return {_mm256_blendv_ps(no.v, yes.v, _mm256_cmp_ps(v, b.v, _CMP_LT_OQ))}; }
+  Vec if_less(Vec b, Vec yes, Vec no) const {
+    return {_mm256_blendv_ps(no.v, yes.v, _mm256_cmp_ps(v, b.v, _CMP_LT_OQ))};
+  }
 };
 #else
 using Vec = Plain<4>;

@@ -152,8 +152,9 @@ QKIT_API int64_t qkit_viterbi_scratch(ParallelFor, int64_t steps, int64_t L, int
   return ((2 * V + 1) << L) + workers * kTogether * p.history();
 }
 
-QKIT_API void qkit_viterbi(ParallelFor run, const float* values, const float* x, const int32_t* overlap, int32_t* states,
-                           float* scratch, int64_t rows, int64_t steps, int64_t L, int64_t k, int64_t V, int64_t workers) {
+QKIT_API void qkit_viterbi(ParallelFor run, const float* values, const float* x, const int32_t* overlap,
+                           int32_t* states, float* scratch, int64_t rows, int64_t steps, int64_t L, int64_t k,
+                           int64_t V, int64_t workers) {
   const Search p{values, x, overlap, states, steps, int(L), int(k), int(V)};
   const auto all = p.overlaps() < Vec::width ? search_all<Plain<1>, 0>
                    : V == 1                  ? search_all<Vec, 1>

@@ -5,7 +5,8 @@
 constexpr int ROW_WORDS = 20;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-decode(const LaneBits* __restrict__ trellis, const Entry* __restrict__ tlut, Half* __restrict__ out, i64 down, i64 across) {
+    decode(const LaneBits* __restrict__ trellis, const Entry* __restrict__ tlut, Half* __restrict__ out, i64 down,
+           i64 across) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
   u32* stage = reinterpret_cast<u32*>(shared_memory + TABLE_BYTES) + warp * 32 * ROW_WORDS;
   const u32 groups = down * across, stride = gridDim.x * WARPS;
@@ -21,11 +22,13 @@ decode(const LaneBits* __restrict__ trellis, const Entry* __restrict__ tlut, Hal
     __syncwarp();
 #pragma unroll
     for (int tile = 0; tile < 4; ++tile)
-      for (int i = 0; i < 4; ++i) stage[(16 * (tile % 2) + 8 * (i % 2) + g) * ROW_WORDS + 8 * (tile / 2) + 4 * (i / 2) + t] = a[tile][i];
+      for (int i = 0; i < 4; ++i)
+        stage[(16 * (tile % 2) + 8 * (i % 2) + g) * ROW_WORDS + 8 * (tile / 2) + 4 * (i / 2) + t] = a[tile][i];
     __syncwarp();
     Half* corner = out + i64(group / u32(across)) * across * 1024 + group % u32(across) * 32;
 #pragma unroll
     for (int row = g; row < 32; row += 8)
-      reinterpret_cast<uint4*>(corner + row * across * 32)[t] = reinterpret_cast<const uint4*>(stage + row * ROW_WORDS)[t];
+      reinterpret_cast<uint4*>(corner + row * across * 32)[t] =
+          reinterpret_cast<const uint4*>(stage + row * ROW_WORDS)[t];
   }
 }

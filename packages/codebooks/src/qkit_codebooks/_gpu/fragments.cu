@@ -12,21 +12,27 @@ constexpr int TABLE_ROWS = 512, TABLE_BYTES = TABLE_ROWS * 128, GROUP_BYTES = 12
 template <int THREADS>
 __device__ __forceinline__ void fill_table(const Entry* __restrict__ tlut) {
   constexpr int TRIPS = TABLE_ROWS * 8 / THREADS;
-  struct alignas(V * sizeof(Entry)) Row { Entry c[V]; } rows[TRIPS];
+  struct alignas(V * sizeof(Entry)) Row {
+    Entry c[V];
+  } rows[TRIPS];
 #pragma unroll
   for (int i = 0; i < TRIPS; ++i) rows[i] = reinterpret_cast<const Row*>(tlut)[(i * THREADS + threadIdx.x) / 8];
 #pragma unroll
   for (int i = 0; i < TRIPS; ++i) {
     u32 word = 0;
     for (int v = 0; v < V; ++v) {
-      if constexpr (same_type<Entry, Half>) word |= u32(reinterpret_cast<const Half&>(rows[i].c[v]).bits) << (16 * v);
-      else word |= u32(narrow<Half>(widen(rows[i].c[v])).bits) << (16 * v);
+      if constexpr (same_type<Entry, Half>)
+        word |= u32(reinterpret_cast<const Half&>(rows[i].c[v]).bits) << (16 * v);
+      else
+        word |= u32(narrow<Half>(widen(rows[i].c[v])).bits) << (16 * v);
     }
     reinterpret_cast<uint4*>(shared_memory)[i * THREADS + threadIdx.x] = {word, word, word, word};
   }
 }
 
-struct alignas(K % 4 == 0 ? 16 : K % 2 == 0 ? 8 : 4) LaneBits { u32 word[K]; };
+struct alignas(K % 4 == 0 ? 16 : K % 2 == 0 ? 8 : 4) LaneBits {
+  u32 word[K];
+};
 
 // The L-bit state whose lowest bit is bit `low` of `word`. HYB at L = 16 tolerates other bits above it.
 __device__ __forceinline__ u32 state_at(u32 word, int low) {
@@ -96,6 +102,7 @@ __device__ __forceinline__ void decode_group(const LaneBits& own, u32 (&a)[4][4]
       values[step] = look_up(state_at(word, at), 4 * lane);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[tile][i] = V == 2 ? values[i] : __byte_perm(values[2 * i / V], values[(2 * i + 1) / V], 0x5410);
+    for (int i = 0; i < 4; ++i)
+      a[tile][i] = V == 2 ? values[i] : __byte_perm(values[2 * i / V], values[(2 * i + 1) / V], 0x5410);
   }
 }

@@ -14,26 +14,34 @@
 constexpr int THREADS = 32 * WARPS, X_OFFSET = STRIPS * GROUP_BYTES, STAGE_BYTES = X_OFFSET + OCTETS * 512;
 
 __device__ __forceinline__ void copy_async(u32 to, const void* from, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to), "l"(from), "r"(int(wanted)) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+               "l"(from), "r"(int(wanted))
+               : "memory");
 }
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 __device__ __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define QKIT_MMA(type)                                                                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (same_type<Half, f16>) QKIT_MMA("f16");
-  else QKIT_MMA("bf16");
+#define QKIT_MMA(type)                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (same_type<Half, f16>)
+    QKIT_MMA("f16");
+  else
+    QKIT_MMA("bf16");
 }
 
 // Where 16-byte piece `piece` of x's row `row` lies in a stage. The XOR keeps ldmatrix free of bank conflicts.
 __device__ __forceinline__ u32 x_place(int row, int piece) { return X_OFFSET + row * 64 + (piece ^ (row / 2)) * 16; }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i64 batch, i64 out_features, i64 across) {
+    matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i64 batch, i64 out_features,
+           i64 across) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int first_strip = blockIdx.x * STRIPS, first_row = blockIdx.y * 8 * OCTETS;
-  const int strips = min(STRIPS, int(out_features + 31) / 32 - first_strip), rows = min(8 * OCTETS, int(batch) - first_row);
+  const int strips = min(STRIPS, int(out_features + 31) / 32 - first_strip),
+            rows = min(8 * OCTETS, int(batch) - first_row);
   const int trips = (int(across) - warp + WARPS - 1) / WARPS;
   const u32 base = __cvta_generic_to_shared(shared_memory), ring = TABLE_BYTES + warp * STAGES * STAGE_BYTES;
 
@@ -48,12 +56,14 @@ matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i
   for (int o = 0; o < OCTETS; ++o) x_from[o] = x + ((first_row + 8 * o + lane / 4) * across + warp) * 32 + lane % 4 * 8;
   const auto copy_bits = [&](int trip, u32 stage) {
     for (int c = 0; c < COPIES; ++c)
-      copy_async(base + stage + (32 * c + lane) * 16, bits_from[c] + u32(trip) * u32(WARPS * GROUP_BYTES), trip < trips && 32 * c + lane < PIECES);
+      copy_async(base + stage + (32 * c + lane) * 16, bits_from[c] + u32(trip) * u32(WARPS * GROUP_BYTES),
+                 trip < trips && 32 * c + lane < PIECES);
   };
   // Rows past the batch keep whatever shared memory held: they reach only sums that are never stored.
   const auto copy_x = [&](int trip, u32 stage) {
     for (int o = 0; o < OCTETS; ++o)
-      copy_async(base + stage + o * 512 + x_place(lane / 4, lane % 4), x_from[o] + u32(trip) * u32(WARPS * 32), trip < trips && 8 * o + lane / 4 < rows);
+      copy_async(base + stage + o * 512 + x_place(lane / 4, lane % 4), x_from[o] + u32(trip) * u32(WARPS * 32),
+                 trip < trips && 8 * o + lane / 4 < rows);
   };
 
   if (!SETTLED) wait_for_earlier_kernels();
@@ -83,13 +93,15 @@ matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i
       for (int o = 0; o < OCTETS; ++o)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                      : "=r"(b[o][0]), "=r"(b[o][1]), "=r"(b[o][2]), "=r"(b[o][3])
-                     : "r"(base + stage + o * 512 + x_place(lane % 8, lane / 8)) : "memory");
+                     : "r"(base + stage + o * 512 + x_place(lane % 8, lane / 8))
+                     : "memory");
 #pragma unroll
       for (int strip = 0; strip < STRIPS; ++strip) {
         u32 a[4][4];
         decode_group(LaneBits(reinterpret_cast<const LaneBits*>(shared_memory + stage + strip * GROUP_BYTES)[lane]), a);
         for (int tile = 0; tile < 4; ++tile)
-          for (int o = 0; o < OCTETS; ++o) mma(sums[strip][tile % 2][o], a[tile], b[o][tile / 2 * 2], b[o][tile / 2 * 2 + 1]);
+          for (int o = 0; o < OCTETS; ++o)
+            mma(sums[strip][tile % 2][o], a[tile], b[o][tile / 2 * 2], b[o][tile / 2 * 2 + 1]);
       }
     }
   }
@@ -103,13 +115,15 @@ matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i
     for (int i = 0; i < 2; ++i)
       for (int o = 0; o < OCTETS; ++o)
         for (int c = 0; c < 4; ++c)
-          partial[((warp * OCTETS + o) * 8 + lane % 4 * 2 + c % 2) * PITCH + 32 * strip + 16 * i + 8 * (c / 2) + lane / 4] = sums[strip][i][o][c];
+          partial[((warp * OCTETS + o) * 8 + lane % 4 * 2 + c % 2) * PITCH + 32 * strip + 16 * i + 8 * (c / 2) +
+                  lane / 4] = sums[strip][i][o][c];
   __syncthreads();
   for (int item = threadIdx.x; item < rows * WIDTH; item += THREADS) {
     const int row = item / WIDTH, column = item % WIDTH;
     float sum = 0;
 #pragma unroll
     for (int w = 0; w < WARPS; ++w) sum += partial[(w * OCTETS * 8 + row) * PITCH + column];
-    if (32 * first_strip + column < out_features) y[(first_row + row) * out_features + 32 * first_strip + column] = narrow<Out>(sum);
+    if (32 * first_strip + column < out_features)
+      y[(first_row + row) * out_features + 32 * first_strip + column] = narrow<Out>(sum);
   }
 }

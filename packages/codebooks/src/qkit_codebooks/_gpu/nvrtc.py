@@ -129,7 +129,6 @@ def usable(device: torch.device) -> bool:
 def _function(kernel: Kernel, device: torch.device) -> Any:
     from cuda.bindings import driver
 
-    # A thread that has made no runtime call yet has no current context.
     context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
     _checked(driver.cuCtxSetCurrent(context))
     module = _checked(driver.cuModuleLoadData(build(kernel, gpu_of(device).arch)))
@@ -166,7 +165,7 @@ def launch(kernel: Kernel, device: torch.device, grid: tuple[int, int], *argumen
     block[count:] = list(range(start, start + 8 * count, 8))
     with torch.cuda.device(device):
         function, context = _function(kernel, device)
-        _checked(driver.cuCtxSetCurrent(context))
+        _checked(driver.cuCtxSetCurrent(context))  # a thread that has made no runtime call yet has none
         config = _launch_config(kernel, grid, torch.cuda.current_stream(device).cuda_stream)
         _checked(driver.cuLaunchKernelEx(config, function, start + 8 * count, 0))
 

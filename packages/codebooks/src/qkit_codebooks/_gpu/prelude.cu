@@ -2,15 +2,21 @@
 
 using u32 = unsigned;
 using i64 = long long;
-struct f16 { unsigned short bits; };
-struct bf16 { unsigned short bits; };
+struct f16 {
+  unsigned short bits;
+};
+struct bf16 {
+  unsigned short bits;
+};
 using f32 = float;
 #define kInfinity __int_as_float(0x7F800000)
 
 extern __shared__ __align__(128) unsigned char shared_memory[];
 
-template <class A, class B> constexpr bool same_type = false;
-template <class A> constexpr bool same_type<A, A> = true;
+template <class A, class B>
+constexpr bool same_type = false;
+template <class A>
+constexpr bool same_type<A, A> = true;
 
 __device__ __forceinline__ float widen(f32 x) { return x; }
 __device__ __forceinline__ float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
@@ -23,9 +29,12 @@ __device__ __forceinline__ float widen(f16 x) {
 template <class T>
 __device__ __forceinline__ T narrow(float x) {
   T y;
-  if constexpr (same_type<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-  else if constexpr (same_type<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-  else y = x;
+  if constexpr (same_type<T, f16>)
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  else if constexpr (same_type<T, bf16>)
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  else
+    y = x;
   return y;
 }
 

@@ -4,13 +4,16 @@
 // neighbouring bits, and does those bits' butterflies in registers; rounds trade values through shared memory.
 //
 // Defined by the launcher: LOG_THREADS (N = 32 << LOG_THREADS, from 7 to 9), NORM (1 / sqrt(N)), the types In, Out,
-// Scale and Bias, and
-// INWARD: multiply by the scales first, and leave the row's largest input in [0.5, 1) with the rest in `row_scale`.
-// Otherwise `row_scale`, the scales and the bias, each if given, are applied last.
+// Scale and Bias, and INWARD. If that is set, the scales come first, and the row leaves divided by the power of two
+// that brings its largest input into [0.5, 1), which goes to `row_scale`. Otherwise `row_scale`, the scales and the
+// bias, each if given, are applied last.
 
 constexpr int THREADS = 1 << LOG_THREADS, UNITS = 8 * THREADS;
 
-template <class T> struct alignas(4 * sizeof(T)) Four { T at[4]; };
+template <class T>
+struct alignas(4 * sizeof(T)) Four {
+  T at[4];
+};
 
 // The j-th unit of this thread in the round that works on bits low ... low + 2.
 __device__ __forceinline__ int unit(int low, int j) {
@@ -40,7 +43,7 @@ __device__ __forceinline__ void trade(Four<float> (&v)[8], int from, int to) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
-transform(const Four<In>* x, const Four<Scale>* scales, const Four<Bias>* bias, float* row_scale, Four<Out>* out) {
+    transform(const Four<In>* x, const Four<Scale>* scales, const Four<Bias>* bias, float* row_scale, Four<Out>* out) {
   int* peaks = reinterpret_cast<int*>(shared_memory + 16 * UNITS);
   x += i64(blockIdx.x) * UNITS, out += i64(blockIdx.x) * UNITS;
   wait_for_earlier_kernels();
@@ -55,7 +58,8 @@ transform(const Four<In>* x, const Four<Scale>* scales, const Four<Bias>* bias, 
     for (int i = 0; i < 4; ++i) v[j].at[i] = widen(input.at[i]) * NORM;
     if (INWARD) {
       const Four<Scale> scale = scales[unit(LOG_THREADS, j)];
-      for (int i = 0; i < 4; ++i) v[j].at[i] *= widen(scale.at[i]), peak = max(peak, __float_as_int(v[j].at[i]) & 0x7FFFFFFF);
+      for (int i = 0; i < 4; ++i)
+        v[j].at[i] *= widen(scale.at[i]), peak = max(peak, __float_as_int(v[j].at[i]) & 0x7FFFFFFF);
     }
     butterfly(v[j].at[0], v[j].at[1]), butterfly(v[j].at[2], v[j].at[3]);
     butterfly(v[j].at[0], v[j].at[2]), butterfly(v[j].at[1], v[j].at[3]);

@@ -14,11 +14,17 @@ constexpr int QUADS = G / 4;
 constexpr int SPLIT = QUADS < THREADS ? THREADS / QUADS : 1, ROUNDS = QUADS < THREADS ? 1 : QUADS / THREADS;
 constexpr int TRIPS = BRANCHES / SPLIT, UNROLL = TRIPS < 4 ? TRIPS : 4;
 
-struct alignas(4 * V * sizeof(Value) < 16 ? 4 * V * sizeof(Value) : 16) Quad { Value c[4][V]; };
-struct alignas(4 * SEQS < 16 ? 4 * SEQS : 16) Costs { float of[SEQS]; };
+struct alignas(4 * V * sizeof(Value) < 16 ? 4 * V * sizeof(Value) : 16) Quad {
+  Value c[4][V];
+};
+struct alignas(4 * SEQS < 16 ? 4 * SEQS : 16) Costs {
+  float of[SEQS];
+};
 
 // Costs are not negative, so they order like their bit patterns, and Hopper has a three-way integer minimum.
-__device__ __forceinline__ float least(float a, float b) { return __int_as_float(min(__float_as_int(a), __float_as_int(b))); }
+__device__ __forceinline__ float least(float a, float b) {
+  return __int_as_float(min(__float_as_int(a), __float_as_int(b)));
+}
 __device__ __forceinline__ float least(float a, float b, float c) {
 #if __CUDA_ARCH__ >= 900
   return __int_as_float(__vimin3_s32(__float_as_int(a), __float_as_int(b), __float_as_int(c)));
@@ -34,8 +40,8 @@ __device__ __forceinline__ int warp_choice(float cost, int index) {
 }
 
 // The least costs of one quad of overlaps after a step, but for the |x|^2 that `best` already holds.
-__device__ __forceinline__ void advance(const Quad* near, const Quad* far, const Costs* best, const float (&slope)[SEQS][V],
-                                        int round, Costs (&out)[4]) {
+__device__ __forceinline__ void advance(const Quad* near, const Quad* far, const Costs* best,
+                                        const float (&slope)[SEQS][V], int round, Costs (&out)[4]) {
   const int quad = round * THREADS + threadIdx.x / SPLIT, lane_branch = threadIdx.x % SPLIT;
   for (int i = 0; i < 4; ++i)
     for (int q = 0; q < SEQS; ++q) out[i].of[q] = kInfinity;
@@ -55,8 +61,10 @@ __device__ __forceinline__ void advance(const Quad* near, const Quad* far, const
         for (int q = 0; q < SEQS; ++q) {
           float cost = before.of[q] + norm;
           for (int v = 0; v < V; ++v) cost += c[v] * slope[q][v];
-          if (u % 2) out[i].of[q] = least(out[i].of[q], held[i].of[q], cost);
-          else held[i].of[q] = cost;
+          if (u % 2)
+            out[i].of[q] = least(out[i].of[q], held[i].of[q], cost);
+          else
+            held[i].of[q] = cost;
         }
       }
     }
@@ -68,8 +76,8 @@ __device__ __forceinline__ void advance(const Quad* near, const Quad* far, const
 }
 
 // One warp follows sequence q back from overlap j.
-__device__ __forceinline__ void trace_back(const Value* values, const float* x, const Costs* history, int q, int j, int steps,
-                                           int* states) {
+__device__ __forceinline__ void trace_back(const Value* values, const float* x, const Costs* history, int q, int j,
+                                           int steps, int* states) {
   for (int t = steps - 1; t >= 0; --t) {
     float lowest = kInfinity;
     int choice = j;
@@ -92,8 +100,8 @@ __device__ __forceinline__ void trace_back(const Value* values, const float* x, 
 // `arranged` is the table as [ROUNDS][TRIPS][THREADS] quads. At L = 16 it is larger than shared memory, and L2 alone
 // cannot feed the loop, so its first RESIDENT rows stay in shared memory.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-viterbi(const Value* __restrict__ values, const Quad* __restrict__ arranged, const float* __restrict__ x,
-        const int* __restrict__ overlap, int* __restrict__ states, Costs* history, i64 rows, i64 steps) {
+    viterbi(const Value* __restrict__ values, const Quad* __restrict__ arranged, const float* __restrict__ x,
+            const int* __restrict__ overlap, int* __restrict__ states, Costs* history, i64 rows, i64 steps) {
   Costs* best = reinterpret_cast<Costs*>(shared_memory);
   Quad* resident = reinterpret_cast<Quad*>(best + G);
   for (int i = threadIdx.x; i < RESIDENT * THREADS; i += THREADS) resident[i] = arranged[i];
