@@ -1,4 +1,4 @@
-// A packed matrix, and the decoding of one group of it: 32 x 32 weights in the kernel layout, one tile in the plain one.
+// A packed matrix, and the decoding of one group: 32 x 32 weights in the kernel layout, one tile in the plain one.
 #pragma once
 #include <cmath>
 #include <cstring>
