@@ -9,7 +9,7 @@ import importlib.util
 import qkit_routing as qr
 import torch
 from torch.utils.benchmark import Timer
-from triton.testing import do_bench_cudagraph
+from triton.testing import do_bench, do_bench_cudagraph
 
 peer = importlib.import_module("triton_kernels.routing") if importlib.util.find_spec("triton_kernels") else None
 torch.manual_seed(0)
@@ -61,7 +61,7 @@ def bandwidth():
     ys, big = [qr.dispatch(x, data, gather) for x in xs], torch.randn(2**27, device="cuda")
     assert torch.equal(ys[0], xs[0][gather.src_indx // 4])
     torch.testing.assert_close(qr.combine(ys[0], data, scatter), xs[0], rtol=2e-2, atol=0)  # the weights sum to 1
-    copy = 2 * big.nbytes / graph_us(big.clone)
+    copy = 2 * big.nbytes / (do_bench(big.clone, return_mode="median") * 1e3)
     print(f"\n| 4096 × 2880, k=4 | µs | share of a copy's {copy / 1e6:.2f} TB/s |\n| --- | --- | --- |")
     for name, run in (
         ("dispatch", lambda: [qr.dispatch(x, data, gather) for x in xs]),

@@ -41,7 +41,7 @@ def _dense(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
 
 @functools.cache
 def _tiling(experts: int, k: int) -> tuple[int, int, int, int, int]:
-    """E, K, E_PAD, K_PAD and TOKENS. None depends on the number of tokens, so a new batch size compiles nothing."""
+    """E, K, E_PAD, K_PAD and TOKENS. None depends on the number of tokens, so that batch sizes share builds."""
     wide, slots = max(_power_of_two(experts), 32), _power_of_two(k)
     return experts, k, wide, slots, max(min(_BLOCK_GATES // slots, _BLOCK_LOGITS // wide), 1)
 
@@ -86,7 +86,7 @@ def _sort(source: tuple[Tensor | None, ...], like: Tensor, n_rows: int, experts:
                 wide // triton_sort.SCAN_EXPERTS.value,
                 (counts,),
                 (blocks,),
-                (wide,),
+                (wide, 256 if blocks < 512 else 1024),
                 _SCAN_WARPS,
             )
     launch(

@@ -46,9 +46,12 @@ def launch(
         with torch.cuda.device(index):
             return launch(kernel, grid, tensors, numbers, constants, warps)
     early = _starts_early(index)
-    key = id(kernel), index, constants, warps, *[t if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors]
+    addresses = [t if t is None else t.data_ptr() for t in tensors]
+    kinds = [t if t is None else t.dtype for t in tensors]
+    key = id(kernel), index, constants, warps, *kinds, *[not a or a % 16 == 0 for a in addresses]
     if (compiled := _COMPILED.get(key)) is not None:
-        compiled[grid, 1, 1](*tensors, *numbers, *constants, early)
+        head = torch._C._cuda_getCurrentRawStream(index), compiled.function, compiled.packed_metadata
+        compiled.run(grid, 1, 1, *head, None, None, None, *addresses, *numbers, *constants, early)  # no launch hooks
     else:  # without fused multiply-adds, sums equal the CPU's bit for bit
         options = {"num_warps": warps, "num_stages": 1, "launch_pdl": early, "enable_fp_fusion": False}
         _COMPILED[key] = kernel[(grid,)](*tensors, *numbers, *constants, early, **options)

@@ -88,7 +88,7 @@ def block_gates(
 def count(ids, E_PAD: tl.constexpr):
     """How many of a block's flat ids name each expert. They are at most 128, so a word can count for four experts.
 
-    Not `tl.histogram`, which in Triton 3.6 miscounts when several threads hold the same id.
+    Not `tl.histogram`: with Triton 3.6 on a GPU, it miscounted for some block shapes.
     """
     word = tl.arange(0, E_PAD // 4)[None, :]
     packed = tl.sum(tl.where(ids[:, None] >> 2 == word, (1 << 8 * (ids & 3))[:, None], 0), 0)

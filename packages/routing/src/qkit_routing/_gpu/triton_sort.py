@@ -16,12 +16,12 @@ from .triton_select import block_gates, count
 
 ALONE, SUMMED, SCANNED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 SUMMED_COUNTS = tl.constexpr(8192)  # the most that a program adds up for itself
-SCAN_EXPERTS, SCAN_BLOCKS = tl.constexpr(4), tl.constexpr(1024)
+SCAN_EXPERTS = tl.constexpr(4)
 MAP_PAIRS = tl.constexpr(8192)  # (entry of block_pid_map, expert) pairs that a program compares
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def scan_kernel(counts, blocks, E_PAD: tl.constexpr, EARLY: tl.constexpr):
+def scan_kernel(counts, blocks, E_PAD: tl.constexpr, SCAN_BLOCKS: tl.constexpr, EARLY: tl.constexpr):
     """Replaces each block's counts by the sums over earlier blocks, and puts the totals in a last row."""
     begin(EARLY)
     counts += tl.program_id(0) * SCAN_EXPERTS + tl.arange(0, SCAN_EXPERTS)[None, :]
