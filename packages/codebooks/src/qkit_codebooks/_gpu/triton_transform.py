@@ -120,7 +120,7 @@ def covers(n: int) -> bool:
 def constants(n: int, shards: int, few_rows: bool, exact: bool, early: bool) -> dict[str, Any]:
     A, B = _sides(n)
     tile = min(max(triton.next_power_of_2(A), 16), _TILE)
-    # A height of 64 selects Hopper's wgmma, for which Triton 3.6 makes faulty code when the tile is narrow.
+    # A height of 64 selects Hopper's wgmma. With a narrow tile (n = 1376), Triton 3.6 gave wrong results.
     height = 16 if few_rows else tile if B >= 64 else min(tile, 32)
     return {
         "A": A, "B": B, "SHARDS": shards, "NORM": 1 / math.sqrt(n), "PITCH": triton.cdiv(A, tile) * tile,
