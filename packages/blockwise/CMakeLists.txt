@@ -1,2 +1,35 @@
 cmake_minimum_required(VERSION 3.18)
 project(qkit_blockwise LANGUAGES NONE)
+option(QKIT_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "Neither GCC nor Clang was found: qkit-blockwise will use its PyTorch references on the CPU.")
+  return()
+endif()
+
+# The formats round each product and each sum, so nothing may be fused unasked. The other two let loops vectorise.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math)
+if(QKIT_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# One library per instruction set; `_cpu/library.py` picks at run time.
+function(add_build name)
+  add_library(${name} MODULE csrc/features.cpp csrc/quantize.cpp csrc/matmul.cpp csrc/step.cpp)
+  set_target_properties(${name} PROPERTIES
+    PREFIX "libqkit_blockwise_" SUFFIX ".so" CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  install(TARGETS ${name} DESTINATION qkit_blockwise/_cpu)
+endfunction()
+
+add_build(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_build(avx2 -mavx2 -mfma -mf16c)
+  add_build(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512vl -mavx512bw -mprefer-vector-width=512)
+endif()

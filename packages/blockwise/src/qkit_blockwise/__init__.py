@@ -1,1 +1,8 @@
-"""Blockwise 8-bit, NF4, FP4 and int8 operations and low-bit optimizers."""
+"""Blockwise 8-bit, NF4, FP4 and int8 operations and low-bit optimizers, under the names that bitsandbytes gives them."""
+
+from . import functional, optim, reference
+from ._checks import SlowPathWarning
+from .functional import *  # noqa: F403
+
+__all__ = ["SlowPathWarning", "functional", "optim", "reference"]
+__all__ += functional.__all__

@@ -1,0 +1,134 @@
+// y = x Wᵀ for 4-bit and for int8 weights. Both x and W run along k, so every result is a dot product of two rows.
+#include <type_traits>
+
+#include "api.h"
+#include "codes.h"
+
+using namespace qkit;
+
+namespace {
+
+// A panel is kRows rows of W, decoded kDepth columns at a time into the L1 cache. It meets kTokens rows of x at once:
+// with the operands, their sums fill the registers.
+constexpr int kRows = 4, kTokens = kLanes == 16 ? 5 : 3, kDepth = 1024;
+constexpr int kTaskRows = 32;
+constexpr int64_t kTaskWork = 1 << 17;  // products a thread: fewer are not worth waking it for
+
+// Calls `f` with a count from 1 to Most as a compile-time constant.
+template <int Most, class F>
+void with_constant(int64_t count, F f) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_constant<Most - 1>(count, f);
+  f(std::integral_constant<int, Most>{});
+}
+
+template <class Vector, class Sum, int Tokens, class T, class Out>
+void add_tile(const T (*panel)[kDepth], int rows, int depth, const T* x, int64_t K, Out* y, int64_t N) {
+  constexpr int kStep = sizeof(Vector) / sizeof(T);
+  Sum sums[Tokens][kRows] = {};
+  int k = 0;
+  for (; k + kStep <= depth; k += kStep) {
+    Vector inputs[Tokens];
+#pragma GCC unroll 8
+    for (int t = 0; t < Tokens; ++t) inputs[t] = load<Vector>(x + t * K + k);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Vector weights = load<Vector>(panel[r] + k);
+#pragma GCC unroll 8
+      for (int t = 0; t < Tokens; ++t) sums[t][r] = plus_products(sums[t][r], inputs[t], weights);
+    }
+  }
+  Out totals[Tokens][kRows];
+#pragma GCC unroll 32
+  for (int i = 0; i < Tokens * kRows; ++i) totals[i / kRows][i % kRows] = total(sums[i / kRows][i % kRows]);
+  for (int t = 0; t < Tokens; ++t)
+    for (int r = 0; r < rows; ++r) {
+      for (int i = k; i < depth; ++i) totals[t][r] += x[t * K + i] * panel[r][i];
+      y[t * N + r] += totals[t][r];
+    }
+}
+
+// Adds to `rows` columns of y. `fill(row, k, depth, out)` decodes part of a row of W.
+template <class Vector, class Sum, class T, class Out, class Fill>
+void add_by_panels(const T* x, int64_t tokens, int64_t K, int rows, Out* y, int64_t N, Fill fill) {
+  alignas(64) T panel[kRows][kDepth];
+  for (int64_t k = 0; k < K; k += kDepth)
+    for (int row = 0; row < rows; row += kRows) {
+      const int depth = std::min<int64_t>(kDepth, K - k), live = std::min(kRows, rows - row);
+      for (int r = 0; r < kRows; ++r) fill(row + std::min(r, live - 1), k, depth, panel[r]);
+      for (int64_t t = 0; t < tokens; t += kTokens)
+        with_constant<kTokens>(tokens - t, [&](auto count) {
+          add_tile<Vector, Sum, count()>(panel, live, depth, x + t * K + k, K, y + t * N + row, N);
+        });
+    }
+}
+
+// With so few tokens, weights go from the lookup straight into the products. K is a multiple of kRun.
+constexpr int kDirectTokens = 3;
+
+template <int Tokens>
+void add_directly(const Coded& w, const Nibbles& nibbles, int64_t first, const float* x, int64_t K, float* y, int64_t N) {
+  Floats sums[Tokens] = {};
+  for (int64_t k = 0; k < K; k += kSpan) {
+    const int n = std::min<int64_t>(kSpan, K - k);
+    const SpanScales scales(w, first + k, n);
+    const uint8_t* bytes = w.codes + (first + k) / 2;
+    for (int i = 0; i < n; i += kRun, bytes += kRun / 2) {
+      Floats weights[kRunVectors];
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(bytes) + 2048));
+      nibbles.decode(bytes, weights);
+      for (int t = 0; t < Tokens; ++t) {
+        const float* inputs = x + t * K + k + i;
+        Floats sum = weights[0] * load<Floats>(inputs);
+        for (int j = 1; j < kRunVectors; ++j) sum = plus_products(sum, weights[j], load<Floats>(inputs + j * kLanes));
+        sums[t] = plus_products(sums[t], sum, splat(scales.of(i)));
+      }
+    }
+  }
+  for (int t = 0; t < Tokens; ++t) y[t * N] += total(sums[t]);
+}
+
+// Rows `begin` to `end` of x and y belong to one matrix of a stack.
+struct Segment {
+  int64_t matrix, begin, end;
+};
+
+}  // namespace
+
+// Adds each segment's product to y.
+QKIT_API void qkit_matmul_4bit(ParallelFor run, const Coded* coded, int64_t N, int64_t K, const Segment* segments,
+                               int64_t count, const float* all_x, float* all_y) {
+  const Coded& w = *coded;
+  const Nibbles nibbles(w.table, w.low_first);
+  // Segments alternate, so that each thread has an equal share of the long ones.
+  for_each_task(run, count * ceil_div(N, kTaskRows), ceil_div(kTaskWork, kTaskRows * K), [&](int64_t task) {
+    const Segment& segment = segments[task % count];
+    const int64_t row = task / count * kTaskRows, first = (segment.matrix * N + row) * K;
+    const int64_t tokens = segment.end - segment.begin;
+    const int rows = std::min<int64_t>(kTaskRows, N - row);
+    const float* x = all_x + segment.begin * K;
+    float* y = all_y + segment.begin * N + row;
+    if (tokens <= kDirectTokens && K % kRun == 0)
+      with_constant<kDirectTokens>(tokens, [&](auto constant) {
+        for (int r = 0; r < rows; ++r) add_directly<constant()>(w, nibbles, first + r * K, x, K, y + r, N);
+      });
+    else
+      add_by_panels<Floats, Floats>(x, tokens, K, rows, y, N, [&](int r, int64_t k, int depth, float* out) {
+        decode_nibbles(w, nibbles, first + r * K + k, depth, out);
+      });
+  });
+}
+
+// Adds x Wᵀ to y. x holds int8 values, widened: the multiply-add of bytes saturates, and that of 16-bit values is exact.
+QKIT_API void qkit_matmul_int8(ParallelFor run, const int8_t* w, int64_t N, int64_t K, int64_t tokens, const int16_t* x,
+                               uint32_t* y) {
+  for_each_task(run, ceil_div(N, kTaskRows), ceil_div(kTaskWork, kTaskRows * K), [&](int64_t task) {
+    const int64_t row = task * kTaskRows;
+    const int rows = std::min<int64_t>(kTaskRows, N - row);
+    add_by_panels<Shorts, Sums>(x, tokens, K, rows, y + row, N, [&](int r, int64_t k, int depth, int16_t* out) {
+      const int8_t* from = w + (row + r) * K + k;
+      for (int i = 0; r + kRows < rows && i < depth; i += 64) __builtin_prefetch(from + kRows * K + i);
+      std::copy_n(from, depth, out);
+    });
+  });
+}

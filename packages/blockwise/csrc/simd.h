@@ -1,0 +1,188 @@
+// All that depends on the instruction set. Other loops are plain C++, written so that the compiler vectorises them.
+#pragma once
+#include <cstdint>
+#include <cstring>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+namespace qkit {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Sums = uint32_t __attribute__((vector_size(4 * kLanes)));  // unsigned, so that overflow wraps as in int32 hardware
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+inline T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T>
+inline void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+inline uint32_t bits_of(float x) { return load<uint32_t>(&x); }
+inline float float_of(uint32_t bits) { return load<float>(&bits); }
+inline Floats splat(float x) { return x - Floats{}; }
+
+inline Floats plus_products(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sum);
+#else
+  return sum + a * b;
+#endif
+}
+
+// Each lane gains the products of two neighbours.
+inline Sums plus_products(Sums sum, Shorts a, Shorts b) {
+#if defined(__AVX512F__)
+  return sum + Sums(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return sum + Sums(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  const Sums products = Sums(a * b);  // those of 8-bit values fit in 16 bits
+  return sum + Sums(Ints(products << 16) >> 16) + Sums(Ints(products) >> 16);
+#endif
+}
+
+template <class Vector>
+inline auto total(Vector v) {
+  using Lane = decltype(+v[0]);
+  typedef Lane Four __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  store(parts, v);
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// out[i] = table[index[i]], for entries of four bytes. Microcode makes the gather instruction slower than this on AMD's
+// processors and on many of Intel's.
+template <class Entry, class Index>
+inline void look_up(const Entry* table, const Index* index, int n, Entry* __restrict out) {
+  int i = 0;
+#if defined(__AVX2__)
+  for (; i + 8 <= n; i += 8) {
+    const auto at = [&](int j) { return _mm256_set1_ps(load<float>(table + index[i + j])); };
+    const auto pair = [&](int j) { return _mm256_blend_ps(at(j), at(j + 1), 0xAA); };
+    store(out + i, _mm256_blend_ps(_mm256_blend_ps(pair(0), pair(2), 0xCC), _mm256_blend_ps(pair(4), pair(6), 0xCC), 0xF0));
+  }
+#endif
+  for (; i < n; ++i) out[i] = table[index[i]];
+}
+
+// out[i] = table[codes[i]] * scale, for a table of 256.
+inline void decode_bytes(const float* table, const uint8_t* codes, int n, float scale, float* __restrict out) {
+  int done = 0;
+#if defined(__AVX512F__)  // the table fits in 16 registers
+  for (; done + 16 <= n; done += 16) {
+    const __m512i code = _mm512_cvtepu8_epi32(load<__m128i>(codes + done));
+    __m512 part[8];
+    for (int j = 0; j < 8; ++j)
+      part[j] = _mm512_permutex2var_ps(load<__m512>(table + 32 * j), code, load<__m512>(table + 32 * j + 16));
+    for (int left = 4, bit = 32; left; left /= 2, bit *= 2) {
+      const __mmask16 upper = _mm512_test_epi32_mask(code, _mm512_set1_epi32(bit));
+      for (int j = 0; j < left; ++j) part[j] = _mm512_mask_blend_ps(upper, part[2 * j], part[2 * j + 1]);
+    }
+    store(out + done, part[0] * scale);
+  }
+#endif
+  look_up(table, codes + done, n - done, out + done);
+  for (int i = done; i < n; ++i) out[i] *= scale;
+}
+
+// 4-bit codes are decoded in runs of 32, the smallest block: 16 bytes with one scale.
+constexpr int kRun = 32, kRunVectors = kRun / kLanes;
+
+// Looks a run up in a table of 16 floats.
+#if defined(__AVX512F__)
+class Nibbles {
+  __m512 table_;
+  __m512i shifts_;
+
+ public:
+  Nibbles(const float* table, bool low_first) : table_(load<__m512>(table)) {
+    shifts_ = __m512i(Ints{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28} ^ (low_first ? 0 : 4));
+  }
+  void decode(const uint8_t* bytes, Floats* out) const {
+    for (int i = 0; i < 2; ++i) {
+      const __m512i words = _mm512_mask_set1_epi32(_mm512_set1_epi32(load<int32_t>(bytes + 8 * i)), 0xFF00,
+                                                   load<int32_t>(bytes + 8 * i + 4));
+      out[i] = _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts_), table_);
+    }
+  }
+};
+#elif defined(__AVX2__)
+// `pshufb` looks up 32 bytes at once, so each of a float's four bytes has a table of its own.
+class Nibbles {
+  __m256i planes_[4];
+  bool low_first_;
+
+ public:
+  Nibbles(const float* table, bool low_first) : low_first_(low_first) {
+    uint8_t planes[4][32];
+    for (int i = 0; i < 128; ++i) planes[i / 32][i % 32] = bits_of(table[i % 16]) >> (i / 32 * 8);
+    std::memcpy(planes_, planes, sizeof planes);
+  }
+  void decode(const uint8_t* bytes, Floats* out) const {
+    // One byte to each 16-bit lane, placed so that the unpacking below leaves the values in their order.
+    const __m256i places = _mm256_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1,  //
+                                            2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1);
+    const __m256i wide = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(bytes)), places);
+    const __m256i codes = low_first_ ? (wide | _mm256_slli_epi16(wide, 4)) & _mm256_set1_epi8(15)
+                                     : _mm256_srli_epi16(wide | _mm256_slli_epi16(wide, 12), 4);
+    __m256i b[4];
+    for (int i = 0; i < 4; ++i) b[i] = _mm256_shuffle_epi8(planes_[i], codes);
+    const __m256i low[] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
+    const __m256i high[] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
+    for (int i = 0; i < 2; ++i) {
+      out[2 * i] = Floats(_mm256_unpacklo_epi16(low[i], high[i]));
+      out[2 * i + 1] = Floats(_mm256_unpackhi_epi16(low[i], high[i]));
+    }
+  }
+};
+#else
+class Nibbles {
+  float pairs_[256][2];
+
+ public:
+  Nibbles(const float* table, bool low_first) {
+    for (int i = 0; i < 256; ++i) pairs_[i][low_first] = table[i >> 4], pairs_[i][!low_first] = table[i & 15];
+  }
+  void decode(const uint8_t* bytes, Floats* out) const {
+    using Pairs = uint64_t __attribute__((vector_size(16)));
+    for (int i = 0; i < kRunVectors; ++i)
+      out[i] = Floats(Pairs{load<uint64_t>(pairs_[bytes[2 * i]]), load<uint64_t>(pairs_[bytes[2 * i + 1]])});
+  }
+};
+#endif
+
+// Both convert as many float16 values as the hardware can, and return how many.
+inline int widen_halves([[maybe_unused]] const uint16_t* from, [[maybe_unused]] int n, [[maybe_unused]] float* to) {
+  int i = 0;
+#if defined(__AVX512F__)
+  for (; i + 16 <= n; i += 16) store(to + i, _mm512_cvtph_ps(load<__m256i>(from + i)));
+#elif defined(__AVX2__)
+  for (; i + 8 <= n; i += 8) store(to + i, _mm256_cvtph_ps(load<__m128i>(from + i)));
+#endif
+  return i;
+}
+inline int narrow_halves([[maybe_unused]] const float* from, [[maybe_unused]] int n, [[maybe_unused]] uint16_t* to) {
+  int i = 0;
+#if defined(__AVX2__)
+  for (; i + 8 <= n; i += 8) store(to + i, _mm256_cvtps_ph(load<__m256>(from + i), _MM_FROUND_TO_NEAREST_INT));
+#endif
+  return i;
+}
+
+}  // namespace qkit

@@ -1,0 +1,141 @@
+"""The forms of `reference`, on the C++ kernels."""
+
+import ctypes
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from .._checks import FLOATS
+from .._coded import Coded
+from .._rules import Batch
+from ..reference._products import gathered
+from .library import call, supported_builds, words
+from .search import search_for, state_tables
+
+FUSED_ROWS = 96  # with more rows of x, decoding panels for torch's matmul is faster
+PANEL_VALUES = 1 << 22
+STEP_TILE = 4096  # kTile in step.cpp
+
+int8_quantize = reference.int8_quantize  # a few passes over activations, which torch vectorises
+
+
+def _fresh(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
+    out = like.new_empty(shape, dtype=dtype)
+    if out.nbytes >= 4 << 20:
+        call("qkit_prefer_huge_pages", out, out.nbytes)
+    return out
+
+
+def _struct(w: Coded) -> list[int]:
+    return words(*w.tensors, w.blocksize, w.nested_blocksize, w.low_first)
+
+
+def encode(x: Tensor, table: Tensor, blocksize: int, kind: str) -> tuple[Tensor, Tensor]:
+    count, bits = x.numel(), 4 if len(table) == 16 else 8
+    codes = _fresh(x, -(-count * bits // 8), dtype=torch.uint8)
+    absmax = x.new_empty(-(-count // blocksize), dtype=torch.float32)
+    call("qkit_encode", x, FLOATS.index(x.dtype), count, blocksize, bits, *search_for(table), codes, absmax)
+    return codes, absmax
+
+
+def _decode_into(out: Tensor, w: Coded, start: int) -> Tensor:
+    call("qkit_decode", _struct(w), w.bits, start, out.numel(), out, FLOATS.index(out.dtype))
+    return out
+
+
+def decode(w: Coded, dtype: torch.dtype) -> Tensor:
+    return _decode_into(_fresh(w.codes, *w.shape, dtype=dtype), w, 0)
+
+
+@functools.cache
+def _has(feature: str) -> bool:
+    """Whether torch's matmuls can use an extension of AVX-512."""
+    return "avx512" in supported_builds() and getattr(torch.cpu, f"_is_{feature}_supported")()
+
+
+def _add_by_panels(y: Tensor, x: Tensor, w: Coded, matrix: int, transposed: bool) -> None:
+    """Decodes a few MB of one matrix at a time, for torch to multiply."""
+    N, K = w.shape[-2:]
+    height = min(max(PANEL_VALUES // K, 256), N)
+    native = x.dtype == torch.bfloat16 and _has("avx512_bf16")  # elsewhere torch's 16-bit matmuls are far slower
+    if native and transposed:  # partial sums would be rounded to 16 bits
+        height = N
+    x = x if native else x.float()
+    buffer = _fresh(x, height, K, dtype=x.dtype)
+    for row in range(0, N, height):
+        panel, rows = _decode_into(buffer[: N - row], w, (matrix * N + row) * K), slice(row, row + height)
+        out, left, right = (y, x[:, rows], panel) if transposed else (y[:, rows], x, panel.T)
+        if native:
+            out += left @ right
+        else:
+            out.addmm_(left, right)
+
+
+def _products(x: Tensor, w: Coded, bounds: list[int], bias: Tensor | None, transposed: bool) -> Tensor:
+    N, K = w.shape[-2:]
+    y = _fresh(x, len(x), K if transposed else N, dtype=torch.float32).zero_()
+    fused: list[int] = []
+    for matrix, (begin, end) in enumerate(itertools.pairwise(bounds)):
+        if begin == end:
+            continue
+        if bias is not None:
+            y[begin:end] = bias[matrix] if bias.dim() == 2 else bias
+        if transposed or end - begin > FUSED_ROWS:
+            _add_by_panels(y[begin:end], x[begin:end], w, matrix, transposed)
+        else:
+            fused += matrix, begin, end
+    if fused:
+        call("qkit_matmul_4bit", _struct(w), N, K, fused, len(fused) // 3, x.float(), y)
+    return y.to(x.dtype)
+
+
+def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
+    return _products(x, w, [0, len(x)], bias, transposed)
+
+
+def grouped_matmul_4bit(
+    x: Tensor, w: Coded, offsets: Tensor, gather: Tensor | None, bias: Tensor | None, transposed: bool
+) -> Tensor:
+    return _products(gathered(x, gather), w, offsets.tolist(), bias, transposed)
+
+
+def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    if (
+        len(a) > 2
+        and min(b.shape) >= 64
+        and _has("vnni")
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+    ):
+        return torch._int_mm(
+            a, b.T
+        )  # oneDNN has VNNI and AMX. Without them its sums saturate, or torch runs plain loops
+    sums = a.new_zeros(len(a), len(b), dtype=torch.int32)
+    for rows, out in zip(a.split(256), sums.split(256), strict=True):  # few enough to stay in the L2 cache
+        call("qkit_matmul_int8", b, *b.shape, len(rows), rows.short(), out)
+    return sums
+
+
+int8_linear = functools.partial(reference.int8_linear, matmul=int8_matmul)
+
+
+def _step(batch: Batch, rows: list[int], tiles: int, clips: Tensor | None, squares: Tensor | None) -> None:
+    first = batch.slots[0]
+    dtypes = FLOATS.index(first.p.dtype), FLOATS.index(first.g.dtype)
+    options = words(batch.rule, *dtypes, batch.skip_zeros, batch.stochastic, *state_tables())
+    coefficients = (ctypes.c_float * 13)(*batch.coefficients, float(batch.lr))
+    call("qkit_step", options, coefficients, rows, len(batch.slots), tiles, clips, squares)
+
+
+def step_squares(batch: Batch) -> Tensor:
+    rows, tiles = batch.addresses(STEP_TILE)
+    squares = batch.slots[0].p.new_zeros(tiles, 2, dtype=torch.float64)
+    _step(batch, rows, tiles, None, squares)
+    return torch.stack([part.sum(0) for part in squares.tensor_split(rows[8::9][1:])])
+
+
+def step(batch: Batch, clips: Tensor | None) -> None:
+    _step(batch, *batch.addresses(STEP_TILE), clips, None)

@@ -1,0 +1,191 @@
+"""The forms of `reference`, on the GPU kernels."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton.language as tl
+from torch import Tensor
+
+from .._coded import Coded
+from .._rules import BLOCK, Batch
+from .._tables import builtin, ranking
+from . import cuda_matmul, triton_codes, triton_int8, triton_matmul, triton_step
+
+# Values and warps of one program.
+ENCODE_TILE, DECODE_TILE, STEP_TILE = (4096, 4), (4096, 4), (2048, 8)
+LONGEST_BLOCK = 8192  # that registers hold
+SLOTS = 32  # tensors in one launch: a warp finds its own in one load
+FUSED_ROWS = 96  # with more rows of x, decoding all of W for cuBLAS is faster
+_TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+def launch(kernel: Any, programs: int, warps: int, *arguments: Any, stages: int = 1) -> None:
+    """On the first argument's device. The formats round each product and each sum, so nothing is fused unasked."""
+    with torch.cuda.device_of(arguments[0]):
+        kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _search(table: Tensor) -> tuple[Tensor, Tensor]:
+    midpoints, order = ranking(table)
+    return F.pad(F.pad(midpoints, (1, 0), value=-math.inf), (0, 1), value=math.inf), order.to(torch.uint8)
+
+
+@functools.cache
+def _builtin_search(kind: str, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    bounds, order = _search(builtin(kind, torch.device("cpu")))
+    return bounds.to(device), order.to(device) if kind == "fp4" else None
+
+
+def encode(x: Tensor, table: Tensor, blocksize: int, kind: str) -> tuple[Tensor, Tensor]:
+    count, blocks = x.numel(), -(-x.numel() // blocksize)
+    codes = x.new_empty((count + 1) // 2 if len(table) == 16 else count, dtype=torch.uint8)
+    absmax = x.new_empty(blocks, dtype=torch.float32)
+    common = x, *(_search(table) if kind == "custom" else _builtin_search(kind, x.device)), codes, absmax, count
+    if blocksize > LONGEST_BLOCK:
+        launch(triton_codes.encode_long_kernel, blocks, 8, *common, blocksize, kind, 4096)
+    else:
+        (tile, warps), width = ENCODE_TILE, _power_of_two(blocksize)
+        rows = max(min(tile // width, 256), 1)
+        launch(triton_codes.encode_kernel, -(-blocks // rows), warps, *common, kind, blocksize, rows, width)
+    return codes, absmax
+
+
+def _layout(w: Coded) -> tuple[int, int, bool]:
+    return w.blocksize, w.nested_blocksize, w.low_first
+
+
+def decode(w: Coded, dtype: torch.dtype) -> Tensor:
+    out = w.codes.new_empty(w.shape, dtype=dtype)
+    (tile, warps), run = DECODE_TILE, math.gcd(w.blocksize, 256)
+    tile = min(tile, 512 * run)
+    sizes = w.size, w.codes.numel(), w.bits
+    launch(
+        triton_codes.decode_kernel, -(-w.size // tile), warps, *w.tensors, out, *sizes, *_layout(w), run, tile // run
+    )
+    return out
+
+
+def _triton_matmul(
+    x: Tensor, w: Coded, bias: Tensor | None, offsets: Tensor | None, gather: Tensor | None, transposed: bool
+) -> Tensor:
+    (N, K), experts = w.shape[-2:], 0 if offsets is None else w.shape[0]
+    rows = len(x if gather is None else gather)
+    y = x.new_empty(rows, K if transposed else N)
+    run = math.gcd(K, 32)
+    if rows <= max(experts, 2) and not transposed:
+        tile = (1, 8, 512) if run == 32 else (1, 8, 128)
+    else:
+        tile = 16 if rows <= 16 * max(experts, 1) or x.dtype == torch.float32 else 64, 64, 64
+    programs = -(-y.shape[1] // tile[2 if transposed else 1]) * cuda_matmul.count_tiles(rows, tile[0], experts)
+    tensors, sizes = (*w.tensors, x, bias, offsets, gather, y), (rows, len(x), experts, N, K)
+    constants = *_layout(w), run, transposed, max(_power_of_two(experts + 2), 32), *tile
+    launch(triton_matmul.matmul_kernel, programs, 4, *tensors, *sizes, *constants)
+    return y
+
+
+def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
+    if not transposed and len(x) <= FUSED_ROWS and cuda_matmul.takes(x, w):
+        return cuda_matmul.matmul(x, w, bias, None, None)
+    if not transposed and len(x) <= 2:
+        return _triton_matmul(x, w, bias, None, None, False)
+    weight = decode(w, x.dtype)
+    return F.linear(x, weight.T if transposed else weight, bias)
+
+
+def grouped_matmul_4bit(
+    x: Tensor, w: Coded, offsets: Tensor, gather: Tensor | None, bias: Tensor | None, transposed: bool
+) -> Tensor:
+    if not transposed and cuda_matmul.takes(x, w):
+        return cuda_matmul.matmul(x, w, bias, offsets, gather)
+    return _triton_matmul(x, w, bias, offsets, gather, transposed)
+
+
+def int8_tiling(M: int, N: int, K: int) -> tuple[int, int, int, int, int] | None:
+    """Tile sizes along M, N and K, warps and stages; or None where cuBLAS is the faster."""
+    if M > 32 and N % 16 == 0 and K % 16 == 0:
+        return None
+    return (16 if M <= 16 else 32, 32, 256, 4, 4) if M <= 32 else (64, 64, 64, 4, 3)
+
+
+def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    (M, K), N = a.shape, len(b)
+    if (tiling := int8_tiling(M, N, K)) is None:
+        a, b = (operand.clone() if operand.data_ptr() % 16 else operand for operand in (a, b))
+        return torch._int_mm(a, b.T)
+    out, (*tile, warps, stages) = a.new_empty(M, N, dtype=torch.int32), tiling
+    programs = -(-M // tile[0]) * -(-N // tile[1])
+    launch(triton_int8.int8_matmul_kernel, programs, warps, a, b, out, M, N, K, *tile, stages=stages)
+    return out
+
+
+def int8_quantize(x: Tensor, threshold: float, halve: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    M, K = x.shape
+    codes, scales = x.new_empty(M, K, dtype=torch.int8), x.new_empty(M, dtype=torch.float32)
+    outliers = x.new_zeros(K, dtype=torch.uint8)
+    for wanted, marks in ((None, outliers), (codes, outliers)) if threshold else ((codes, None),):
+        launch(triton_int8.int8_rows_kernel, M, 8, x, wanted, scales, marks, K, float(threshold), halve, 4096)
+    return codes, scales, outliers.view(torch.bool)
+
+
+def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
+    (M, K), N = x.shape, len(weight)
+    codes, row_scales, outliers = int8_quantize(x, threshold, halve=True)
+    y, listed = x.new_empty(M, N), x.new_empty(K + 1, dtype=torch.int32) if threshold else None
+    if listed is not None:
+        launch(triton_int8.int8_list_kernel, 1, 16, outliers.view(torch.uint8), listed, K, 4096)
+    tensors = int8_matmul(codes, weight), x, weight, row_scales, scales, bias, listed, y
+    height = 8 if M <= 8 else 64
+    launch(triton_int8.int8_finish_kernel, -(-M // height) * -(-N // 64), 4, *tensors, M, N, K, height, 64)
+    return y
+
+
+def _step(batch: Batch, clips: Tensor | None, measure: bool) -> Tensor | None:
+    (tile, warps), first, count = STEP_TILE, batch.slots[0], len(batch.slots)
+    rows, tiles = batch.addresses(tile)
+    device = first.p.device
+    if count == 1:
+        launch(triton_step.slot_kernel, 1, 1, slots := first.p.new_empty(9, dtype=torch.int64), *rows[:8])
+    else:  # from pinned memory, the host does not wait for the copy
+        slots = torch.tensor(rows, device="cpu", pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    tables: list[Tensor | None] = [None] * 4
+    if first.absmax1 is not None:
+        kinds = "signed", "unsigned"
+        tables = [*(builtin(kind, device) for kind in kinds), *(_builtin_search(kind, device)[0] for kind in kinds)]
+    squares = slots.new_empty(tiles, 2, dtype=torch.float64) if measure else None
+    rates = (0.0, batch.lr) if isinstance(batch.lr, Tensor) else (float(batch.lr), None)
+    common = tuple(batch.coefficients), *rates, clips, squares, *tables, batch.rule
+    dtypes = _TRITON_TYPES[first.p.dtype], _TRITON_TYPES[first.g.dtype]
+    constants = *dtypes, batch.skip_zeros, batch.stochastic, SLOTS if count > 1 else 1, tile // BLOCK
+    starts = [*rows[8 :: 9 * SLOTS], tiles]
+    for i, begin in enumerate(range(0, count, SLOTS)):
+        part = slots, begin, min(SLOTS, count - begin), starts[i]
+        launch(triton_step.step_kernel, starts[i + 1] - starts[i], warps, *part, *common, *constants)
+    if squares is None:
+        return None
+    launch(
+        triton_step.sum_squares_kernel,
+        count,
+        8,
+        slots,
+        count,
+        tiles,
+        squares,
+        totals := squares.new_empty(count, 2),
+        2048,
+    )
+    return totals
+
+
+def step_squares(batch: Batch) -> Tensor | None:
+    return _step(batch, None, True)
+
+
+def step(batch: Batch, clips: Tensor | None) -> None:
+    _step(batch, clips, False)

@@ -1,0 +1,247 @@
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
+"""Between values and codes: the pieces that all kernels share, and the kernels that only encode or decode."""
+
+import torch
+import triton
+import triton.language as tl
+
+# The interpreter has no inline assembly, and gets bfloat16 wrong.
+PTX = tl.constexpr(not triton.knobs.runtime.interpret and not torch.version.hip)
+INFINITY = tl.constexpr(0x7F800000)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+
+
+@triton.jit
+def fetch(pointers):
+    """Loads float32 or uint8 from a table. Unlike `tl.load`, assembly takes whatever layout its indices have."""
+    if not PTX:
+        return tl.load(pointers)
+    elif pointers.dtype.element_ty == tl.uint8:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.u8 $0, [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, True, 1
+        )
+    else:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [pointers.to(tl.int64)], tl.float32, True, 1
+        )
+
+
+@triton.jit
+def bits_of(x):
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def magnitude(x):
+    """Magnitudes order like their bit patterns, with NaN on top; a float maximum would drop NaN."""
+    return bits_of(x) & 0x7FFFFFFF
+
+
+@triton.jit
+def to_bfloat(x, nudge):
+    """Adds `nudge` below the last kept bit, and truncates."""
+    return (tl.where(x != x, 0x7FC00000, bits_of(x) + nudge) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def narrow(x, DTYPE: tl.constexpr):
+    if not PTX and tl.bfloat16 == DTYPE:
+        return to_bfloat(x, 0x7FFF + (bits_of(x) >> 16 & 1))
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
+def is_awkward(top):
+    """Whether a block with this largest magnitude is more than a product with its reciprocal."""
+    return (top >= INFINITY) | ((top > 0) & (top < 0x800000))
+
+
+@triton.jit
+def normalize(x, top, awkward):
+    """x over its block's largest magnitude, as the format rounds it. `awkward` is one flag for the whole tile."""
+    scale = top.to(tl.float32, bitcast=True)
+    inverse = tl.where(top == 0, 0.0, tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale))
+    u = x * inverse
+    if awkward:
+        quotient = tl.div_rn(x, tl.broadcast_to(scale, x.shape))
+        u = tl.where(top >= INFINITY, 0.0, tl.where(magnitude(inverse) == INFINITY, quotient, u))
+    return u
+
+
+@triton.jit
+def nearest(u, bounds, KIND: tl.constexpr):
+    """The count of a table's midpoints below u. `bounds` is -inf, the midpoints, and +inf.
+
+    For the tables we know, arithmetic finds the two entries that u lies between, and one lookup decides.
+    """
+    if KIND == "signed" or KIND == "unsigned":
+        # Each decade's entries lie on a line, and these lines grow ever flatter: the least is the right one.
+        size, place = tl.abs(u), tl.full(u.shape, 256, tl.float32)
+        for decade in tl.static_range(7):
+            place = tl.minimum(place, _line(size, 2 ** (decade + (KIND == "unsigned")), 10.0 ** (6 - decade), KIND))
+        if KIND == "signed":
+            below = ((bits_of(place + ROUNDER) & 127) ^ (bits_of(u) >> 31)) + 127
+        else:
+            below = bits_of(place + ROUNDER) & 255
+        return below + (u > fetch(bounds + 1 + below)).to(tl.int32)
+    elif KIND == "nf4":  # this cubic is within 0.14 of i at midpoint i
+        below = bits_of(tl.fma(tl.fma(tl.fma(u, -4.57, 0.56), u, 11.48), u, 6.63) + ROUNDER) & 15
+        return below + (u > fetch(bounds + 1 + below)).to(tl.int32)
+    else:
+        u = tl.minimum(tl.maximum(u, -1.0), 1.0)
+        position = tl.zeros(u.shape, tl.int32)
+        for bit in tl.static_range(3 if KIND == "fp4" else 7, -1, -1):
+            position += tl.where(u > fetch(bounds + (1 << bit) + position), 1 << bit, 0)
+        return position
+
+
+@triton.jit
+def _line(size, CELLS: tl.constexpr, GAIN: tl.constexpr, KIND: tl.constexpr):
+    """j - 1/2 at the j-th positive entry, within a decade of CELLS entries."""
+    return tl.fma(size, CELLS * GAIN / 0.9, CELLS * 8 / 9 - 1 - (KIND == "unsigned"))
+
+
+@triton.jit
+def _store_codes(codes, u, bounds, order, start, at, live, count, KIND: tl.constexpr, VECTOR: tl.constexpr):
+    code = nearest(u, bounds, KIND)
+    if order is not None:
+        code = fetch(order + code).to(tl.int32)
+    if KIND == "nf4" or KIND == "fp4":
+        ROWS: tl.constexpr = u.shape[0]
+        HALF: tl.constexpr = u.shape[1] // 2
+        high, low = tl.split(tl.reshape(code, ROWS, HALF, 2))
+        byte = tl.max_contiguous(tl.arange(0, ROWS)[:, None] * HALF + tl.arange(0, HALF), [1, VECTOR // 2])
+        tl.store(codes + start // 2 + byte, (high * 16 + low).to(tl.uint8), 2 * byte < count)
+    else:
+        tl.store(codes + start + at, code.to(tl.uint8), live)
+
+
+@triton.jit
+def encode_kernel(
+    x,
+    bounds,
+    order,
+    codes,
+    absmax,
+    count,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """A program takes ROWS blocks. WIDTH is the power of two that holds one."""
+    VECTOR: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    start, rows, columns = first * BLOCK, tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    left = tl.minimum(count - start, ROWS * BLOCK).to(tl.int32)
+    at = rows[:, None] * BLOCK + columns
+    if WIDTH >= VECTOR:  # or the codes would get a layout of their own
+        at = tl.max_contiguous(at, [1, VECTOR])
+    live = at < left
+    if BLOCK < WIDTH:
+        live &= columns < BLOCK
+    values = tl.load(x + start + at, live, 0.0).to(tl.float32)
+    top = tl.max(magnitude(values), 1)
+    tl.store(absmax + first + rows, top.to(tl.float32, bitcast=True), rows * BLOCK < left)
+    u = normalize(values, top[:, None], tl.max(is_awkward(top).to(tl.int32)) > 0)
+    _store_codes(codes, u, bounds, order, start, at, live, left, KIND, VECTOR)
+
+
+@triton.jit
+def encode_long_kernel(x, bounds, order, codes, absmax, count, blocksize, KIND: tl.constexpr, WIDTH: tl.constexpr):
+    """A program goes twice through one block of 8-bit codes."""
+    begin, at = tl.program_id(0).to(tl.int64) * blocksize, tl.arange(0, WIDTH)[None, :]
+    end = tl.minimum(begin + blocksize, count)
+    top = tl.zeros((1,), tl.int32)
+    for start in range(begin, end, WIDTH):
+        top = tl.maximum(top, tl.max(magnitude(tl.load(x + start + at, at < end - start, 0.0).to(tl.float32)), 1))
+    tl.store(absmax + tl.program_id(0) + tl.arange(0, 1), top.to(tl.float32, bitcast=True))
+    for start in range(begin, end, WIDTH):
+        live = at < end - start
+        u = normalize(tl.load(x + start + at, live, 0.0).to(tl.float32), top[:, None], is_awkward(tl.max(top)))
+        _store_codes(codes, u, bounds, order, start, at, live, 0, KIND, 0)
+
+
+@triton.jit
+def decode_runs(
+    codes,
+    table,
+    absmax,
+    nested_absmax,
+    nested_table,
+    offset,
+    first,
+    live,
+    count,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NESTED_BLOCK: tl.constexpr,
+    LOW_FIRST: tl.constexpr,
+    RUN: tl.constexpr,
+    VECTOR: tl.constexpr,
+):
+    """The float32 values [runs, RUN] from each element `first` on. A run starts at a multiple of RUN, within one block.
+
+    Runs that are not `live`, and values from `count` on if there is one, are not read and come out as junk.
+    """
+    first, live = first[:, None], live[:, None]
+    block = (tl.where(live, first, 0).to(tl.uint64) // BLOCK).to(tl.int64)
+    scale = fetch(absmax + block)
+    if offset is not None:
+        group = (block.to(tl.uint64) // NESTED_BLOCK).to(tl.int64)
+        scale = fetch(nested_table + scale.to(tl.int32)) * fetch(nested_absmax + group) + tl.load(offset)
+    if BITS == 4 and RUN == 1:
+        byte = tl.load(codes + (first >> 1), live, 0).to(tl.int32)
+        code = tl.where((first & 1) == LOW_FIRST, byte >> 4, byte & 15)
+    else:
+        BYTES: tl.constexpr = RUN * BITS // 8
+        at = tl.multiple_of(first >> (BITS == 4), [BYTES, BYTES]) + tl.arange(0, BYTES)[None, :]
+        at = tl.max_contiguous(at, [1, min(BYTES, VECTOR * BITS // 8)])
+        if count is not None:
+            live &= at < count
+        code = tl.load(codes + at, live, 0).to(tl.int32)
+        if BITS == 4:
+            code = tl.interleave(code & 15, code >> 4) if LOW_FIRST else tl.interleave(code >> 4, code & 15)
+    return fetch(table + code) * scale
+
+
+@triton.jit
+def decode_kernel(
+    codes,
+    table,
+    absmax,
+    nested_absmax,
+    nested_table,
+    offset,
+    out,
+    count,
+    byte_count,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NESTED_BLOCK: tl.constexpr,
+    LOW_FIRST: tl.constexpr,
+    RUN: tl.constexpr,
+    RUNS: tl.constexpr,
+):
+    first = (tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)) * RUN
+    VECTOR: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+    values = decode_runs(
+        codes,
+        table,
+        absmax,
+        nested_absmax,
+        nested_table,
+        offset,
+        first,
+        first < count,
+        byte_count,
+        BITS,
+        BLOCK,
+        NESTED_BLOCK,
+        LOW_FIRST,
+        RUN,
+        VECTOR,
+    )
+    at = first[:, None] + tl.arange(0, RUN)
+    tl.store(out + at, narrow(values, out.dtype.element_ty), at < count)

@@ -1,0 +1,68 @@
+"""The tables that map codes to values."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._checks import check_choice
+from ._ops import operation
+
+_NF4_NEGATIVE = [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036]
+_NF4_POSITIVE = [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
+_FP4_TWELFTHS = [0, 0.0625, 8, 12, 4, 6, 2, 3]
+SIZES = {"signed": 256, "unsigned": 256, "nf4": 16, "fp4": 16}
+
+
+def _dynamic(signed: bool) -> np.ndarray:
+    """The centres of equal cells in each of seven decades. Each rounding is part of the format."""
+    values = [np.array([0, 1], np.float32)]
+    for decade in range(7):
+        cells = 2 ** (decade + (not signed))
+        start, j = np.float32(0.1), np.arange(cells + 1, dtype=np.float64)
+        width = float((np.float32(1) - start) / np.float32(cells))
+        edges = np.where(j < (cells + 1) // 2, float(start) + j * width, 1 - (cells - j) * width).astype(np.float32)
+        centres = (edges[:-1] + edges[1:]) / np.float32(2) * np.float32(10.0 ** (decade - 6))
+        values += [centres, -centres] if signed else [centres]
+    return np.sort(np.concatenate(values))
+
+
+@functools.cache
+def builtin(kind: str, device: torch.device) -> Tensor:
+    """The package's own copy of a table. It is never handed out."""
+    if kind == "nf4":
+        values = np.array([*_NF4_NEGATIVE, 0, *_NF4_POSITIVE], np.float32)
+    elif kind == "fp4":
+        values = np.array(_FP4_TWELFTHS + [-value for value in _FP4_TWELFTHS], np.float32) / np.float32(12)
+    else:
+        values = _dynamic(kind == "signed")
+    return torch.from_numpy(values).to(device)
+
+
+@operation(
+    "table", "(Tensor like, str kind) -> Tensor", lambda like, kind: like.new_empty(SIZES[kind], dtype=torch.float32)
+)
+def table_beside(_: object, like: Tensor, kind: str) -> Tensor:
+    """A new copy of a table on the device of `like`. As an op it can stand in compiled and captured graphs."""
+    check_choice("kind", kind, SIZES)
+    return builtin(kind, like.device).clone()
+
+
+def ranking(table: Tensor) -> tuple[Tensor, Tensor]:
+    """The midpoints between a table's values in ascending order, and the code at each position between them."""
+    values, order = table.sort(stable=True)
+    return (values[:-1] + values[1:]) / 2, order
+
+
+def create_dynamic_map(signed: bool = True, max_exponent_bits: int = 7, total_bits: int = 8) -> Tensor:
+    """The dynamic 8-bit table: 256 ascending float32 values in [-1, 1], or in [0, 1] if not `signed`."""
+    check_choice("max_exponent_bits", max_exponent_bits, (7,))
+    check_choice("total_bits", total_bits, (8,))
+    return table_beside(torch.empty(0), "signed" if signed else "unsigned")
+
+
+def get_4bit_type(typename: str, device: torch.device | str | None = None) -> Tensor:
+    """The 16 float32 values of "nf4" or "fp4", by code."""
+    check_choice("typename", typename, ("nf4", "fp4"))
+    return table_beside(torch.empty(0, device=device), typename)

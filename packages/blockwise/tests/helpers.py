@@ -1,0 +1,78 @@
+"""Golden cases, and comparisons."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from qkit_blockwise import _ops, reference
+from safetensors.torch import load_file
+
+DEVICE = os.environ.get("QKIT_TEST_DEVICE", "cpu")
+DATA = Path(__file__).with_name("data")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # of a product's relative L2 error
+_CASES = json.loads((DATA / "blockwise.json").read_text())["cases"]
+_TENSORS = load_file(DATA / "blockwise.safetensors")
+
+
+def golden(kind):
+    """Runs a test on the `name` of each golden case of a kind."""
+    return pytest.mark.parametrize("name", [name for name, case in _CASES.items() if case["kind"] == kind])
+
+
+def case(name):
+    """The settings of a golden case, and copies of its tensors."""
+    return _CASES[name]["params"], {
+        key: _TENSORS[f"{name}/{key}"].to(DEVICE, copy=True) for key in _CASES[name]["tensors"]
+    }
+
+
+def gpu_only(test):
+    test.on_gpu = True
+    return test
+
+
+def cpu_only(test):
+    test.on_gpu = False
+    return test
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def randint8(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8).to(DEVICE)
+
+
+def strided(x):
+    """The same values, with gaps between them and at an odd address."""
+    return torch.stack([x, x], -1)[..., 1]
+
+
+def shifted(x):
+    """The same values, contiguous, one element past an aligned address."""
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+@contextlib.contextmanager
+def on_reference():
+    with mock.patch.dict(_ops.FORMS, {DEVICE: lambda: reference}):
+        yield
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_near(got, want, tolerance=None):
+    """The relative L2 error is within the tolerance, and no element is off by more than that part of twice the largest."""
+    assert got.shape == want.shape
+    tolerance = tolerance or TOLERANCE[got.dtype]
+    error, want = got.detach().double() - want.detach().double(), want.detach().double()
+    assert error.norm() <= tolerance * want.norm()
+    assert not want.numel() or error.abs().max() <= 2 * tolerance * want.abs().max()
