@@ -1,6 +1,7 @@
 """Golden cases, and comparisons."""
 
 import contextlib
+import functools
 import json
 import os
 from pathlib import Path
@@ -8,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from qkit_blockwise import _ops, reference
+from qkit_blockwise import _ops, optim, reference
 from safetensors.torch import load_file
 
 DEVICE = os.environ.get("QKIT_TEST_DEVICE", "cpu")
@@ -76,3 +77,25 @@ def assert_near(got, want, tolerance=None):
     error, want = got.detach().double() - want.detach().double(), want.detach().double()
     assert error.norm() <= tolerance * want.norm()
     assert not want.numel() or error.abs().max() <= 2 * tolerance * want.abs().max()
+
+
+FAMILIES = {name: getattr(optim, name) for name in ("AdamW", "AdEMAMix", "LAMB", "Lion", "RMSprop", "Adagrad")}
+FAMILIES |= {name: functools.partial(getattr(optim, name), lr=0.01, momentum=0.9) for name in ("SGD", "LARS")}
+
+
+def seeded(seed, shape, dtype):
+    """Sines: unlike random numbers, the stored fixtures can count on them in any release of torch."""
+    return (torch.arange(torch.Size(shape).numel()).double().square() * 0.37 + seed).sin().view(shape).to(DEVICE, dtype)
+
+
+def parameters(*shapes, dtype=torch.float32):
+    return [torch.nn.Parameter(seeded(i, shape, dtype)) for i, shape in enumerate(shapes)]
+
+
+def train(optimizer, steps, start=0):
+    """Steps with gradients that depend only on the step and on each parameter's place."""
+    for step in range(start, start + steps):
+        for i, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+            p.grad = seeded(100 + 1.3 * step + i, p.shape, p.dtype) ** 3
+        optimizer.step()
+    return optimizer

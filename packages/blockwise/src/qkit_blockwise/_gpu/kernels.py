@@ -15,7 +15,7 @@ from .._tables import builtin, ranking
 from . import cuda_matmul, triton_codes, triton_int8, triton_matmul, triton_step
 
 # Values and warps of one program.
-ENCODE_TILE, DECODE_TILE, STEP_TILE = (4096, 4), (4096, 4), (2048, 8)
+ENCODE_TILE, DECODE_TILE, STEP_TILE = (4096, 4), (4096, 4), (2048, 4)
 LONGEST_BLOCK = 8192  # that registers hold
 SLOTS = 32  # tensors in one launch: a warp finds its own in one load
 FUSED_ROWS = 96  # with more rows of x, decoding all of W for cuBLAS is faster
@@ -53,7 +53,7 @@ def encode(x: Tensor, table: Tensor, blocksize: int, kind: str) -> tuple[Tensor,
     else:
         (tile, warps), width = ENCODE_TILE, _power_of_two(blocksize)
         rows = max(min(tile // width, 256), 1)
-        launch(triton_codes.encode_kernel, -(-blocks // rows), warps, *common, kind, blocksize, rows, width)
+        launch(triton_codes.encode_kernel, -(-blocks // rows), warps, *common, len(codes), kind, blocksize, rows, width)
     return codes, absmax
 
 
@@ -165,8 +165,10 @@ def _step(batch: Batch, clips: Tensor | None, measure: bool) -> Tensor | None:
     constants = *dtypes, batch.skip_zeros, batch.stochastic, SLOTS if count > 1 else 1, tile // BLOCK
     starts = [*rows[8 :: 9 * SLOTS], tiles]
     for i, begin in enumerate(range(0, count, SLOTS)):
-        part = slots, begin, min(SLOTS, count - begin), starts[i]
-        launch(triton_step.step_kernel, starts[i + 1] - starts[i], warps, *part, *common, *constants)
+        part = rows[9 * begin : 9 * (begin + SLOTS)]
+        aligned = math.gcd(16, *part[0::9], *part[1::9], *part[2::9], *part[3::9], *part[6::9]) == 16
+        where = slots, begin, len(part) // 9, starts[i]
+        launch(triton_step.step_kernel, starts[i + 1] - starts[i], warps, *where, *common, *constants, aligned)
     if squares is None:
         return None
     launch(

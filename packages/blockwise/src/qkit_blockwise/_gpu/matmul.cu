@@ -57,6 +57,14 @@ __device__ __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u3
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The pair for one byte of a word. A dot product of bytes picks it, scales it and adds the base in one instruction.
+__device__ __forceinline__ u32 look_up(u32 bank, u32 word, int byte) {
+  u32 address, both;
+  asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(address) : "r"(word), "r"(128u << 8 * byte), "r"(bank));
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(both) : "r"(address));
+  return both;
+}
+
 // Each byte of codes is read once, so it should not push x and the scales out of L1.
 __device__ __forceinline__ void load_once(u32 (&to)[4], const uint4* from) {
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -150,7 +158,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
   load(4 * warp + lane % 4);
 
 #pragma unroll
-  for (int i = threadIdx.x; i < 256 * 8; i += THREADS) {
+  for (int lap = 0; lap < 256 * 8; lap += THREADS) {
+    const int i = lap + threadIdx.x;
     const float high = __shfl_sync(~0u, entry, i / 128), low = __shfl_sync(~0u, entry, i / 8 % 16);
     const u32 both = a.low_first ? pair(low, high) : pair(high, low);
     shared.fill[i] = {both, both, both, both};
@@ -158,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
   for (int i = threadIdx.x; NESTED && i < 256; i += THREADS) nested_table[i] = a.nested_table[i];
   __syncthreads();
 
+  const u32 bank = __cvta_generic_to_shared(&shared.pairs[0][lane]);
   float sums[TILES][OCTETS][4] = {};
   for (int run = 4 * warp; run < a.runs;) {
 #pragma unroll
@@ -171,10 +181,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
 #pragma unroll
       for (int step = 0; step < 8; ++step) {  // two bytes of each of the lane's two rows
         u32 weights[4];
-        for (int i = 0; i < 4; ++i) {
-          const u32 byte = __byte_perm(codes[2 * t + i % 2][step / 2], 0, 0x4440 + step % 2 * 2 + i / 2);
-          weights[i] = times(shared.pairs[byte][lane], scale[i % 2]);
-        }
+        for (int i = 0; i < 4; ++i)
+          weights[i] = times(look_up(bank, codes[2 * t + i % 2][step / 2], step % 2 * 2 + i / 2), scale[i % 2]);
         for (int o = 0; o < OCTETS; ++o) {
           const uint4 in = inputs[o][step / 2];
           mma(sums[t][o], weights, step % 2 ? in.z : in.x, step % 2 ? in.w : in.y);

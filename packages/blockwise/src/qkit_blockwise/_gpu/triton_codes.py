@@ -13,7 +13,7 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in t
 
 @triton.jit
 def fetch(pointers):
-    """Loads float32 or uint8 from a table. Unlike `tl.load`, assembly takes whatever layout its indices have."""
+    """Loads float32 or uint8 from a table. Unlike `tl.load`, assembly takes whatever layout its operands have."""
     if not PTX:
         return tl.load(pointers)
     elif pointers.dtype.element_ty == tl.uint8:
@@ -24,6 +24,18 @@ def fetch(pointers):
         return tl.inline_asm_elementwise(
             "ld.global.nc.f32 $0, [$1];", "=f,l", [pointers.to(tl.int64)], tl.float32, True, 1
         )
+
+
+@triton.jit
+def put(pointers, bits, live):
+    """Stores the scales of blocks from the threads that have them; `tl.store` would pass them through shared memory."""
+    if PTX:
+        store: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; mov.b32 $0, 0; }"
+        tl.inline_asm_elementwise(
+            store, "=r,l,r,r", [pointers.to(tl.int64), bits, live.to(tl.int32)], tl.int32, False, 1
+        )
+    else:
+        tl.store(pointers, bits.to(tl.float32, bitcast=True), live)
 
 
 @triton.jit
@@ -52,21 +64,19 @@ def narrow(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def is_awkward(top):
-    """Whether a block with this largest magnitude is more than a product with its reciprocal."""
-    return (top >= INFINITY) | ((top > 0) & (top < 0x800000))
-
-
-@triton.jit
-def normalize(x, top, awkward):
-    """x over its block's largest magnitude, as the format rounds it. `awkward` is one flag for the whole tile."""
-    scale = top.to(tl.float32, bitcast=True)
-    inverse = tl.where(top == 0, 0.0, tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale))
+def normalize(x, top):
+    """x over its block's finite largest magnitude, as the format rounds it: x times the reciprocal, or the quotient if
+    that overflows."""
+    tiny = top <= 0x200000  # 2^-128
+    gain = tl.where(tiny, 2.0**64, 1.0)
+    scale = tl.where(top == 0, 1.0, top.to(tl.float32, bitcast=True) * gain)
+    inverse = tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
+    x *= gain
     u = x * inverse
-    if awkward:
-        quotient = tl.div_rn(x, tl.broadcast_to(scale, x.shape))
-        u = tl.where(top >= INFINITY, 0.0, tl.where(magnitude(inverse) == INFINITY, quotient, u))
-    return u
+    if PTX:  # with a divisor of 22 bits, one correction gives the rounded quotient; a branch would cost more
+        return tl.fma(tl.fma(u, -scale, x), tl.where(tiny, inverse, 0.0), u)
+    else:
+        return tl.where(tiny, x / scale, u)
 
 
 @triton.jit
@@ -103,18 +113,9 @@ def _line(size, CELLS: tl.constexpr, GAIN: tl.constexpr, KIND: tl.constexpr):
 
 
 @triton.jit
-def _store_codes(codes, u, bounds, order, start, at, live, count, KIND: tl.constexpr, VECTOR: tl.constexpr):
-    code = nearest(u, bounds, KIND)
-    if order is not None:
-        code = fetch(order + code).to(tl.int32)
-    if KIND == "nf4" or KIND == "fp4":
-        ROWS: tl.constexpr = u.shape[0]
-        HALF: tl.constexpr = u.shape[1] // 2
-        high, low = tl.split(tl.reshape(code, ROWS, HALF, 2))
-        byte = tl.max_contiguous(tl.arange(0, ROWS)[:, None] * HALF + tl.arange(0, HALF), [1, VECTOR // 2])
-        tl.store(codes + start // 2 + byte, (high * 16 + low).to(tl.uint8), 2 * byte < count)
-    else:
-        tl.store(codes + start + at, code.to(tl.uint8), live)
+def _encode(values, top, bounds, order, KIND: tl.constexpr):
+    code = nearest(tl.where(top < INFINITY, normalize(values, top), 0.0), bounds, KIND)
+    return code if order is None else fetch(order + code).to(tl.int32)
 
 
 @triton.jit
@@ -125,42 +126,47 @@ def encode_kernel(
     codes,
     absmax,
     count,
+    byte_count,
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """A program takes ROWS blocks. WIDTH is the power of two that holds one."""
-    VECTOR: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
     first = tl.program_id(0).to(tl.int64) * ROWS
-    start, rows, columns = first * BLOCK, tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    left = tl.minimum(count - start, ROWS * BLOCK).to(tl.int32)
-    at = rows[:, None] * BLOCK + columns
-    if WIDTH >= VECTOR:  # or the codes would get a layout of their own
-        at = tl.max_contiguous(at, [1, VECTOR])
+    start, rows, columns = first * BLOCK, tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    at, left = rows * BLOCK + columns, tl.minimum(count - start, ROWS * BLOCK).to(tl.int32)
     live = at < left
     if BLOCK < WIDTH:
         live &= columns < BLOCK
     values = tl.load(x + start + at, live, 0.0).to(tl.float32)
     top = tl.max(magnitude(values), 1)
-    tl.store(absmax + first + rows, top.to(tl.float32, bitcast=True), rows * BLOCK < left)
-    u = normalize(values, top[:, None], tl.max(is_awkward(top).to(tl.int32)) > 0)
-    _store_codes(codes, u, bounds, order, start, at, live, left, KIND, VECTOR)
+    put(absmax + first + tl.arange(0, ROWS), top, tl.arange(0, ROWS) * BLOCK < left)
+    code = _encode(values, top[:, None], bounds, order, KIND)
+    if KIND == "nf4" or KIND == "fp4":
+        HALF: tl.constexpr = BLOCK // 2
+        high, low = tl.split(tl.reshape(code, ROWS, HALF, 2))
+        byte = rows * HALF + tl.arange(0, HALF)[None, :]
+        byte = tl.max_contiguous(byte, [1, 64 // x.dtype.element_ty.primitive_bitwidth])  # the layout of the values
+        bytes_left = tl.minimum(byte_count - first * HALF, ROWS * HALF).to(tl.int32)
+        tl.store(codes + first * HALF + byte, (high * 16 + low).to(tl.uint8), byte < bytes_left)
+    else:
+        tl.store(codes + start + at, code.to(tl.uint8), live)
 
 
 @triton.jit
 def encode_long_kernel(x, bounds, order, codes, absmax, count, blocksize, KIND: tl.constexpr, WIDTH: tl.constexpr):
     """A program goes twice through one block of 8-bit codes."""
-    begin, at = tl.program_id(0).to(tl.int64) * blocksize, tl.arange(0, WIDTH)[None, :]
+    begin, at = tl.program_id(0).to(tl.int64) * blocksize, tl.arange(0, WIDTH)
     end = tl.minimum(begin + blocksize, count)
-    top = tl.zeros((1,), tl.int32)
+    top = tl.zeros((), tl.int32)
     for start in range(begin, end, WIDTH):
-        top = tl.maximum(top, tl.max(magnitude(tl.load(x + start + at, at < end - start, 0.0).to(tl.float32)), 1))
-    tl.store(absmax + tl.program_id(0) + tl.arange(0, 1), top.to(tl.float32, bitcast=True))
+        top = tl.maximum(top, tl.max(magnitude(tl.load(x + start + at, at < end - start, 0.0).to(tl.float32))))
+    tl.store(absmax + tl.program_id(0), top.to(tl.float32, bitcast=True))
     for start in range(begin, end, WIDTH):
         live = at < end - start
-        u = normalize(tl.load(x + start + at, live, 0.0).to(tl.float32), top[:, None], is_awkward(tl.max(top)))
-        _store_codes(codes, u, bounds, order, start, at, live, 0, KIND, 0)
+        values = tl.load(x + start + at, live, 0.0).to(tl.float32)
+        tl.store(codes + start + at, _encode(values, top + tl.zeros_like(at), bounds, order, KIND).to(tl.uint8), live)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .. import _rules
-from .triton_codes import fetch, is_awkward, magnitude, narrow, nearest, normalize, to_bfloat
+from .triton_codes import fetch, magnitude, narrow, nearest, normalize, put, to_bfloat
 
 ADAM, ADEMAMIX, MOMENTUM, LION, BLOCK = map(
     tl.constexpr, (_rules.ADAM, _rules.ADEMAMIX, _rules.MOMENTUM, _rules.LION, _rules.BLOCK)
@@ -37,46 +37,37 @@ def _advance(g, m, v, slow, c, RULE: tl.constexpr):
 
 
 @triton.jit
-def _pointers(address, first, at, DTYPE: tl.constexpr, WHOLE: tl.constexpr):
-    base = address.to(tl.pointer_type(DTYPE)) + first
-    if WHOLE:
+def _pointers(address, tile, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+    base = address.to(tl.pointer_type(DTYPE))
+    if ALIGNED:
         base = tl.multiple_of(base, 16)
-    return base + at
+    return base + tile[0] + tile[1]
 
 
 @triton.jit
-def _load(pointers, live):
-    return tl.load(pointers) if live is None else tl.load(pointers, live, 0)
-
-
-@triton.jit
-def _read(address, scales, table, first, block, at, live):
+def _read(address, scales, table, tile, ALIGNED: tl.constexpr):
     """A state's values; 0 where they are not live."""
+    _, _, live, blocks, _ = tile
     if table is None:
-        return _load(_pointers(address, first, at, tl.float32, live is None), live)
+        return tl.load(_pointers(address, tile, tl.float32, ALIGNED), live, 0.0)
     else:
-        codes = _load(_pointers(address, first, at, tl.uint8, live is None), live).to(tl.int32)
-        rows = tl.arange(0, at.shape[0])[:, None]
-        pointers = scales.to(tl.pointer_type(tl.float32)) + block + rows
-        if live is None:
-            return fetch(table + codes) * tl.load(pointers)
-        else:
-            scale = tl.load(pointers, tl.max(live.to(tl.int32), 1, keep_dims=True) > 0, 0.0)
-            return tl.where(live, fetch(table + codes) * scale, 0.0)
+        codes = tl.load(_pointers(address, tile, tl.uint8, ALIGNED), live, 0).to(tl.int32)
+        scale = fetch(scales.to(tl.pointer_type(tl.float32)) + blocks)
+        return tl.where(live, fetch(table + codes) * scale[:, None], 0.0)
 
 
 @triton.jit
-def _write(values, top, awkward, address, scales, bounds, first, block, at, live, KIND: tl.constexpr):
+def _write(values, address, scales, bounds, tile, ALIGNED: tl.constexpr, KIND: tl.constexpr):
+    _, _, live, blocks, live_blocks = tile
     if bounds is None:
-        tl.store(_pointers(address, first, at, tl.float32, live is None), values, live)
+        tl.store(_pointers(address, tile, tl.float32, ALIGNED), values, live)
     else:
-        codes = nearest(normalize(values, top, awkward), bounds, KIND)
+        top = tl.max(magnitude(values), 1)
+        codes = nearest(normalize(values, top[:, None]), bounds, KIND)
         if KIND == "unsigned":  # a positive v never becomes 0, or m would be divided by eps alone
             codes = tl.maximum(codes, (values > 0).to(tl.int32))
-        tl.store(_pointers(address, first, at, tl.uint8, live is None), codes.to(tl.uint8), live)
-        pointers = scales.to(tl.pointer_type(tl.float32)) + block + tl.arange(0, at.shape[0])[:, None]
-        used = None if live is None else tl.max(live.to(tl.int32), 1, keep_dims=True) > 0
-        tl.store(pointers, top.to(tl.float32, bitcast=True), used)
+        tl.store(_pointers(address, tile, tl.uint8, ALIGNED), codes.to(tl.uint8), live)
+        put(scales.to(tl.pointer_type(tl.float32)) + blocks, top, live_blocks)
 
 
 @triton.jit
@@ -87,73 +78,16 @@ def _noise(seed, index):
 
 
 @triton.jit
-def _step_tile(
-    slot,
-    first,
-    at,
-    live,
-    c,
-    lr,
-    clip,
-    squares,
-    signed,
-    unsigned,
-    signed_bounds,
-    unsigned_bounds,
-    RULE: tl.constexpr,
-    P: tl.constexpr,
-    G: tl.constexpr,
-    SKIP_ZEROS: tl.constexpr,
-    STOCHASTIC: tl.constexpr,
-):
-    p_at, g_at, state1, state2, absmax1, absmax2, count, seed = slot
-    TWO: tl.constexpr = RULE <= ADEMAMIX
-    block = first // BLOCK
-    slow_first, slow_block = first + count, block + tl.cdiv(count, BLOCK)  # the second half of state1
-    weights = _pointers(p_at, first, at, P, live is None)
-    p, grad = (
-        _load(weights, live).to(tl.float32),
-        _load(_pointers(g_at, first, at, G, live is None), live).to(tl.float32),
-    )
-    old_m = _read(state1, absmax1, signed, first, block, at, live)
-    old_v = _read(state2, absmax2, unsigned, first, block, at, live) if TWO else old_m
-    old_slow = _read(state1, absmax1, signed, slow_first, slow_block, at, live) if RULE == ADEMAMIX else old_m
-    w, m, v, slow = _advance(c[0] * grad + c[1] * p, old_m, old_v, old_slow, c, RULE)
-    if not TWO:
-        v = m
-    if RULE != ADEMAMIX:
-        slow = m
-    if squares is not None:
-        if SKIP_ZEROS:
-            w = tl.where(grad == 0, 0.0, w)
-        if live is not None:
-            w = tl.where(live, w, 0.0)
-        p, w = p.to(tl.float64), w.to(tl.float64)
-        tl.store(squares, tl.sum(p * p))
-        tl.store(squares + 1, tl.sum(w * w))
-    else:
-        moved = p * (1 - lr * c[2]) - lr * c[3] * clip * w
-        if signed is not None:  # one state that is not finite would ruin its block's scale
-            kept = (tl.abs(m) < float("inf")) & (tl.abs(v) < float("inf")) & (tl.abs(slow) < float("inf"))
-            m, v, slow = tl.where(kept, m, 0.0), tl.where(kept, v, 0.0), tl.where(kept, slow, 0.0)
-        if SKIP_ZEROS:
-            skip = grad == 0
-            moved, m = tl.where(skip, p, moved), tl.where(skip, old_m, m)
-            v, slow = tl.where(skip, old_v, v), tl.where(skip, old_slow, slow)
-        top_m = tl.max(magnitude(m), 1, keep_dims=True)
-        top_v = tl.max(magnitude(v), 1, keep_dims=True) if TWO else top_m
-        top_slow = tl.max(magnitude(slow), 1, keep_dims=True) if RULE == ADEMAMIX else top_m
-        # Across warps this is also a barrier: all have read the old scales before any writes a new one.
-        awkward = tl.max((is_awkward(top_m) | is_awkward(top_v) | is_awkward(top_slow)).to(tl.int32)) > 0
-        tl.store(weights, to_bfloat(moved, _noise(seed, first + at)) if STOCHASTIC else narrow(moved, P), live)
-        _write(m, top_m, awkward, state1, absmax1, signed_bounds, first, block, at, live, "signed")
-        if TWO:
-            _write(v, top_v, awkward, state2, absmax2, unsigned_bounds, first, block, at, live, "unsigned")
-        if RULE == ADEMAMIX:
-            _write(slow, top_slow, awkward, state1, absmax1, signed_bounds, slow_first, slow_block, at, live, "signed")
+def _locate(first, count, ROWS: tl.constexpr, VECTOR: tl.constexpr, ALIGNED: tl.constexpr):
+    """A tile: its first element, its offsets from there, which are live, its blocks, and which of those are live."""
+    left, rows = tl.minimum(count - first, ROWS * BLOCK).to(tl.int32), tl.arange(0, ROWS)
+    if ALIGNED:
+        left = left // 16 * 16  # it is a multiple already, and this tells the compiler
+    at = tl.max_contiguous(rows[:, None] * BLOCK + tl.arange(0, BLOCK), [1, VECTOR])
+    return first, at, at < left, first // BLOCK + tl.minimum(rows, (left - 1) // BLOCK), rows * BLOCK < left
 
 
-@triton.jit(do_not_specialize=["first_slot", "slot_count", "first_tile"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["first_slot", "slot_count", "first_tile"])
 def step_kernel(
     slots,
     first_slot,
@@ -175,78 +109,57 @@ def step_kernel(
     STOCHASTIC: tl.constexpr,
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ):
     """A program takes ROWS blocks of one slot. With `squares`, it only writes their Σp² and Σw².
 
-    The tables and their bounds are None for float32 states.
+    The tables and their bounds are None for float32 states. ALIGNED says that addresses and counts are multiples of 16.
     """
-    tile, index = first_tile + tl.program_id(0), first_slot
+    program, index = first_tile + tl.program_id(0), first_slot
     if SLOTS > 1:
         others = tl.arange(0, SLOTS)
         starts = tl.load(slots + (first_slot + tl.minimum(others, slot_count - 1)) * 9 + 8).to(tl.int32)
-        index += tl.sum(((others < slot_count) & (starts <= tile)).to(tl.int32)) - 1
-    row = slots + index * 9
-    slot = (
-        tl.load(row),
-        tl.load(row + 1),
-        tl.load(row + 2),
-        tl.load(row + 3),
-        tl.load(row + 4),
-        tl.load(row + 5),
-        tl.load(row + 6),
-        tl.load(row + 7),
-    )
-    first, count = (tile - tl.load(row + 8)) * (ROWS * BLOCK), slot[6]
-    clip = 1.0 if clips is None else tl.load(clips + index)
-    if lr_at is not None:
-        lr = tl.load(lr_at)
-    if squares is not None:
-        squares += 2 * tile
+        index += tl.sum(((others < slot_count) & (starts <= program)).to(tl.int32)) - 1
+    slot = slots + index * 9
+    state1, state2, absmax1, absmax2 = tl.load(slot + 2), tl.load(slot + 3), tl.load(slot + 4), tl.load(slot + 5)
+    count = tl.load(slot + 6)
     # All arrays get the layout of the widest, so that no value passes through shared memory.
     VECTOR: tl.constexpr = 4 if signed is None else 128 // P.primitive_bitwidth
-    at = tl.max_contiguous(tl.arange(0, ROWS)[:, None] * BLOCK + tl.arange(0, BLOCK), [1, VECTOR])
-    aligned = (slot[0] | slot[1] | slot[2] | slot[3] | (count if RULE == ADEMAMIX else 0)) & 15 == 0
-    if aligned & (first + ROWS * BLOCK <= count):
-        _step_tile(
-            slot,
-            first,
-            at,
-            None,
-            c,
-            lr,
-            clip,
-            squares,
-            signed,
-            unsigned,
-            signed_bounds,
-            unsigned_bounds,
-            RULE,
-            P,
-            G,
-            SKIP_ZEROS,
-            STOCHASTIC,
-        )
+    tile = _locate((program - tl.load(slot + 8)) * (ROWS * BLOCK), count, ROWS, VECTOR, ALIGNED)
+    first, at, live, _, _ = tile
+    TWO: tl.constexpr = RULE <= ADEMAMIX
+
+    weights = _pointers(tl.load(slot), tile, P, ALIGNED)
+    p = tl.load(weights, live, 0.0).to(tl.float32)
+    grad = tl.load(_pointers(tl.load(slot + 1), tile, G, ALIGNED), live, 0.0).to(tl.float32)
+    old_m = _read(state1, absmax1, signed, tile, ALIGNED)
+    old_v = _read(state2, absmax2, unsigned, tile, ALIGNED) if TWO else tl.zeros_like(p)
+    state3, absmax3 = state1 + count * (4 if signed is None else 1), absmax1 + tl.cdiv(count, BLOCK) * 4
+    old_slow = _read(state3, absmax3, signed, tile, ALIGNED) if RULE == ADEMAMIX else tl.zeros_like(p)
+    w, m, v, slow = _advance(c[0] * grad + c[1] * p, old_m, old_v, old_slow, c, RULE)
+
+    if squares is not None:
+        p, w = p.to(tl.float64), tl.where(live & (grad != 0) if SKIP_ZEROS else live, w, 0.0).to(tl.float64)
+        tl.store(squares + 2 * program, tl.sum(p * p))
+        tl.store(squares + 2 * program + 1, tl.sum(w * w))
     else:
-        live = at < tl.minimum(count - first, ROWS * BLOCK).to(tl.int32)
-        _step_tile(
-            slot,
-            first,
-            at,
-            live,
-            c,
-            lr,
-            clip,
-            squares,
-            signed,
-            unsigned,
-            signed_bounds,
-            unsigned_bounds,
-            RULE,
-            P,
-            G,
-            SKIP_ZEROS,
-            STOCHASTIC,
+        rate = lr if lr_at is None else tl.load(lr_at)
+        moved = p * (1 - rate * c[2]) - rate * c[3] * (1.0 if clips is None else tl.load(clips + index)) * w
+        if signed is not None:  # one state that is not finite would ruin its block's scale
+            kept = (tl.abs(m) < float("inf")) & (tl.abs(v) < float("inf")) & (tl.abs(slow) < float("inf"))
+            m, v, slow = tl.where(kept, m, 0.0), tl.where(kept, v, 0.0), tl.where(kept, slow, 0.0)
+        if SKIP_ZEROS:
+            skip = grad == 0
+            moved, m = tl.where(skip, p, moved), tl.where(skip, old_m, m)
+            v, slow = tl.where(skip, old_v, v), tl.where(skip, old_slow, slow)
+        tl.store(
+            weights, to_bfloat(moved, _noise(tl.load(slot + 7), first + at)) if STOCHASTIC else narrow(moved, P), live
         )
+        _write(m, state1, absmax1, signed_bounds, tile, ALIGNED, "signed")
+        if TWO:
+            _write(v, state2, absmax2, unsigned_bounds, tile, ALIGNED, "unsigned")
+        if RULE == ADEMAMIX:
+            _write(slow, state3, absmax3, signed_bounds, tile, ALIGNED, "signed")
 
 
 @triton.jit(do_not_specialize=["v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7"])

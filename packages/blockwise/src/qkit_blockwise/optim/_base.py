@@ -141,7 +141,8 @@ class LowBitOptimizer(torch.optim.Optimizer):
                     slot, sharding = _state.local_slot(slot), (p.device_mesh, p.placements)
                 contiguous = _step.check_slot(rule, slot)
                 settings = id(group), override and repr(override), step
-                key = settings, p.device, p.dtype, g.dtype, slot.absmax1 is None, sharding
+                ragged = p.numel() % 16 > 0  # such a tensor would keep its whole launch from using wide loads
+                key = settings, p.device, p.dtype, g.dtype, slot.absmax1 is None, ragged, sharding
                 if (work := works.get(key)) is None:
                     work = works[key] = self._work(config, step, p)
                 work.contiguous &= contiguous
