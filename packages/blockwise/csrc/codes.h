@@ -13,26 +13,38 @@ inline float largest(const float* x, int n, float so_far = 0) {
   return float_of(top);
 }
 
-// u = x / scale, as the format rounds it. All of a block is 0 if its scale is 0 or not finite.
-inline void normalize(const float* x, int n, float scale, float* __restrict u) {
-  const float inverse = 1 / scale;
-  if (scale == 0 || !is_finite(scale))
-    std::fill_n(u, n, 0.f);
-  else if (!is_finite(inverse))
-    for (int i = 0; i < n; ++i) u[i] = x[i] / scale;
-  else
-    for (int i = 0; i < n; ++i) u[i] = std::min(std::max(x[i] * inverse, -1.f), 1.f);
+// Values that lie in [-1, 1], or within rounding of it, once they are multiplied by `factor`.
+struct Scaled {
+  const float* values;
+  float factor;
+};
+
+// x / scale, as the format rounds it. All of a block is 0 if its scale is 0 or not finite.
+inline Scaled normalize(const float* x, int n, float scale, float* spare) {
+  if (is_finite(scale) && is_finite(1 / scale)) return {x, 1 / scale};
+  for (int i = 0; i < n; ++i) spare[i] = scale > 0 && is_finite(scale) ? x[i] / scale : 0;
+  return {spare, 1};
 }
 
 // The nearest 8-bit codes of up to kPiece values, by one lookup each. `_cpu/search.py` explains the buckets.
-inline void nearest_by_bucket(const uint32_t* buckets, const float* u, int n, uint8_t* __restrict codes) {
-  alignas(64) uint32_t key[kPiece], bucket[kPiece], entry[kPiece];
+inline void nearest_by_bucket(const uint32_t* buckets, Scaled u, int n, uint8_t* __restrict codes) {
+  alignas(64) uint32_t keys[kPiece];
   for (int i = 0; i < n; ++i) {
-    key[i] = bits_of(u[i]) ^ (uint32_t(int32_t(bits_of(u[i])) >> 31) | kSign);
-    bucket[i] = key[i] >> 16;
+    const uint32_t bits = bits_of(u.values[i] * u.factor);
+    keys[i] = bits ^ (uint32_t(int32_t(bits) >> 31) | kSign);
   }
-  look_up(buckets, bucket, n, entry);
-  for (int i = 0; i < n; ++i) codes[i] = (entry[i] + key[i]) >> 16;
+  constexpr int kHighHalf = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? 2 : 0;
+  const auto entry = [&](int i) { return buckets + load<uint16_t>(reinterpret_cast<char*>(keys + i) + kHighHalf); };
+  int i = 0;
+  for (; i + kLanes <= n; i += kLanes)
+    store_third_bytes(codes + i, Words(gather([&](int lane) { return entry(i + lane); })) + load<Words>(keys + i));
+  for (; i < n; ++i) codes[i] = (*entry(i) + keys[i]) >> 16;
+}
+
+inline void decode_bytes(const float* table, const uint8_t* codes, int n, float scale, float* __restrict out) {
+  int i = 0;
+  for (; i + kLanes <= n; i += kLanes) store(out + i, look_up(table, codes + i) * scale);
+  for (; i < n; ++i) out[i] = table[codes[i]] * scale;
 }
 
 // A coded tensor, as in `_coded.py`.

@@ -67,7 +67,8 @@ void add_by_panels(const T* x, int64_t tokens, int64_t K, int rows, Out* y, int6
 constexpr int kDirectTokens = 3;
 
 template <int Tokens>
-void add_directly(const Coded& w, const Nibbles& nibbles, int64_t first, const float* x, int64_t K, float* y, int64_t N) {
+void add_directly(const Coded& w, const Nibbles& nibbles, int64_t first, const float* x, int64_t K, float* y,
+                  int64_t N) {
   Floats sums[Tokens] = {};
   for (int64_t k = 0; k < K; k += kSpan) {
     const int n = std::min<int64_t>(kSpan, K - k);
@@ -125,7 +126,7 @@ QKIT_API void qkit_matmul_int8(ParallelFor run, const int8_t* w, int64_t N, int6
   for_each_task(run, ceil_div(N, kTaskRows), ceil_div(kTaskWork, kTaskRows * K), [&](int64_t task) {
     const int64_t row = task * kTaskRows;
     const int rows = std::min<int64_t>(kTaskRows, N - row);
-    add_by_panels<Shorts, Sums>(x, tokens, K, rows, y + row, N, [&](int r, int64_t k, int depth, int16_t* out) {
+    add_by_panels<Shorts, Words>(x, tokens, K, rows, y + row, N, [&](int r, int64_t k, int depth, int16_t* out) {
       const int8_t* from = w + (row + r) * K + k;
       for (int i = 0; r + kRows < rows && i < depth; i += 64) __builtin_prefetch(from + kRows * K + i);
       std::copy_n(from, depth, out);

@@ -11,31 +11,36 @@ constexpr int64_t kGrain = 8;  // spans a thread: fewer are not worth waking it 
 // How to find the nearest code: a table's midpoints in ascending order, and the code at each position between them.
 struct Search {
   const float* midpoints;
-  const uint8_t* order;  // null if each position is its code
+  const uint8_t* order;     // null if each position is its code
   const uint32_t* buckets;  // null unless the table is of 256 and has them
 };
 
-void encode_bytes(const Search& search, const float* u, int n, uint8_t* codes) {
+void encode_bytes(const Search& search, Scaled u, int n, uint8_t* codes) {
   if (search.buckets)
     nearest_by_bucket(search.buckets, u, n, codes);
   else
     for (int i = 0; i < n; ++i) {
       int position = 0;
-      for (int step = 128; step; step /= 2) position += (search.midpoints[position + step - 1] < u[i]) * step;
+      for (int step = 128; step; step /= 2)
+        position += (search.midpoints[position + step - 1] < u.values[i] * u.factor) * step;
       codes[i] = position;
     }
   if (search.order)
     for (int i = 0; i < n; ++i) codes[i] = search.order[codes[i]];
 }
 
-// `u` has room for kPiece values.
-void encode_nibbles(const Search& search, float* u, int n, uint8_t* __restrict bytes) {
+void encode_nibbles(const Search& search, Scaled u, int n, uint8_t* __restrict bytes) {
   alignas(64) int32_t codes[kPiece];
-  std::fill(u + n, u + ceil_div(n, kLanes) * kLanes, 0.f);  // an odd count ends in the code of zero
-  for (int i = 0; i < n; i += kLanes) {
+  const auto positions = [&](Floats values) {
     Ints position{};
-    for (int j = 0; j < 15; ++j) position -= load<Floats>(u + i) > search.midpoints[j];
-    store(codes + i, position);
+    for (int j = 0; j < 15; ++j) position -= values * u.factor > search.midpoints[j];
+    return position;
+  };
+  int i = 0;
+  for (; i + kLanes <= n; i += kLanes) store(codes + i, positions(load<Floats>(u.values + i)));
+  if (Floats rest{}; i < n) {  // an odd count ends in the code of zero
+    std::memcpy(&rest, u.values + i, 4 * (n - i));
+    store(codes + i, positions(rest));
   }
   const int count = (n + 1) / 2;
   if (search.order)
@@ -54,7 +59,7 @@ QKIT_API void qkit_encode(ParallelFor run, void* data, Dtype dtype, int64_t coun
   // A task is as many whole blocks as fill a piece, or one larger block.
   const int64_t blocks = std::max<int64_t>(kPiece / blocksize, 1), length = blocks * blocksize;
   for_each_task(run, ceil_div(count, length), ceil_div(kGrain * kSpan, length), [&](int64_t task) {
-    alignas(64) float buffer[kPiece], u[kPiece];
+    alignas(64) float buffer[kPiece], spare[kPiece];
     const int64_t begin = task * length, end = std::min(begin + length, count);
     float* scale = absmax + task * blocks;
     if (blocks == 1) {
@@ -68,17 +73,16 @@ QKIT_API void qkit_encode(ParallelFor run, void* data, Dtype dtype, int64_t coun
       const int n = std::min<int64_t>(kPiece, end - first);
       if (first + kSpan + n <= count) x.prefetch(first + kSpan, n);
       const float* values = x.read(first, n, buffer);
-      if (blocks == 1) {
-        normalize(values, n, *scale, u);
-      } else {
-        const auto size = [&](int i) { return std::min<int>(blocksize, n - i); };
-        for (int i = 0, b = 0; i < n; i += blocksize, ++b) scale[b] = largest(values + i, size(i));
-        for (int i = 0, b = 0; i < n; i += blocksize, ++b) normalize(values + i, size(i), scale[b], u + i);
+      const int size = blocks == 1 ? n : blocksize;
+      for (int i = 0, b = 0; blocks > 1 && i < n; i += size, ++b) scale[b] = largest(values + i, std::min(size, n - i));
+      for (int i = 0, b = 0; i < n; i += size, ++b) {
+        const int live = std::min(size, n - i);
+        const Scaled u = normalize(values + i, live, scale[b], spare);
+        if (bits == 8)
+          encode_bytes(search, u, live, codes + first + i);
+        else
+          encode_nibbles(search, u, live, codes + (first + i) / 2);
       }
-      if (bits == 8)
-        encode_bytes(search, u, n, codes + first);
-      else
-        encode_nibbles(search, u, n, codes + first / 2);
     }
   });
 }

@@ -17,7 +17,7 @@ constexpr int kLanes = 4;
 #endif
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Sums = uint32_t __attribute__((vector_size(4 * kLanes)));  // unsigned, so that overflow wraps as in int32 hardware
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
@@ -45,14 +45,14 @@ inline Floats plus_products(Floats sum, Floats a, Floats b) {
 }
 
 // Each lane gains the products of two neighbours.
-inline Sums plus_products(Sums sum, Shorts a, Shorts b) {
+inline Words plus_products(Words sum, Shorts a, Shorts b) {
 #if defined(__AVX512F__)
-  return sum + Sums(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  return sum + Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
-  return sum + Sums(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  return sum + Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 #else
-  const Sums products = Sums(a * b);  // those of 8-bit values fit in 16 bits
-  return sum + Sums(Ints(products << 16) >> 16) + Sums(Ints(products) >> 16);
+  const Words products = Words(a * b);  // those of 8-bit values fit in 16 bits
+  return sum + Words(Ints(products << 16) >> 16) + Words(Ints(products) >> 16);
 #endif
 }
 
@@ -66,39 +66,62 @@ inline auto total(Vector v) {
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-// out[i] = table[index[i]], for entries of four bytes. Microcode makes the gather instruction slower than this on AMD's
-// processors and on many of Intel's.
-template <class Entry, class Index>
-inline void look_up(const Entry* table, const Index* index, int n, Entry* __restrict out) {
-  int i = 0;
-#if defined(__AVX2__)
-  for (; i + 8 <= n; i += 8) {
-    const auto at = [&](int j) { return _mm256_set1_ps(load<float>(table + index[i + j])); };
-    const auto pair = [&](int j) { return _mm256_blend_ps(at(j), at(j + 1), 0xAA); };
-    store(out + i, _mm256_blend_ps(_mm256_blend_ps(pair(0), pair(2), 0xCC), _mm256_blend_ps(pair(4), pair(6), 0xCC), 0xF0));
-  }
+inline Floats square_root(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  return Floats{__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]), __builtin_sqrtf(x[3])};
 #endif
-  for (; i < n; ++i) out[i] = table[index[i]];
 }
 
-// out[i] = table[codes[i]] * scale, for a table of 256.
-inline void decode_bytes(const float* table, const uint8_t* codes, int n, float scale, float* __restrict out) {
-  int done = 0;
-#if defined(__AVX512F__)  // the table fits in 16 registers
-  for (; done + 16 <= n; done += 16) {
-    const __m512i code = _mm512_cvtepu8_epi32(load<__m128i>(codes + done));
-    __m512 part[8];
-    for (int j = 0; j < 8; ++j)
-      part[j] = _mm512_permutex2var_ps(load<__m512>(table + 32 * j), code, load<__m512>(table + 32 * j + 16));
-    for (int left = 4, bit = 32; left; left /= 2, bit *= 2) {
-      const __mmask16 upper = _mm512_test_epi32_mask(code, _mm512_set1_epi32(bit));
-      for (int j = 0; j < left; ++j) part[j] = _mm512_mask_blend_ps(upper, part[2 * j], part[2 * j + 1]);
-    }
-    store(out + done, part[0] * scale);
-  }
+// Lane i is the four bytes at `address(i)`. Microcode makes the gather instruction slower than this on AMD's processors
+// and on many of Intel's.
+template <class F>
+inline Floats gather(F address) {
+  const auto at = [&](int i) { return load<float>(address(i)); };
+#if defined(__AVX2__)
+  const auto pair = [&](int i) { return _mm256_blend_ps(_mm256_set1_ps(at(i)), _mm256_set1_ps(at(i + 1)), 0xAA); };
+  const auto four = [&](int i) { return _mm256_blend_ps(pair(i), pair(i + 2), 0xCC); };
+  const auto eight = [&](int i) { return _mm256_blend_ps(four(i), four(i + 4), 0xF0); };
 #endif
-  look_up(table, codes + done, n - done, out + done);
-  for (int i = done; i < n; ++i) out[i] *= scale;
+#if defined(__AVX512F__)
+  return Floats(_mm512_insertf64x4(_mm512_castpd256_pd512(__m256d(eight(0))), __m256d(eight(8)), 1));
+#elif defined(__AVX2__)
+  return eight(0);
+#else
+  return Floats{at(0), at(1), at(2), at(3)};
+#endif
+}
+
+// The entries of a table of 256 for the next kLanes codes.
+inline Floats look_up(const float* table, const uint8_t* codes) {
+#if defined(__AVX512F__)  // the table is only 16 vectors
+  const __m512i code = _mm512_cvtepu8_epi32(load<__m128i>(codes));
+  const auto part = [&](int i) {
+    return _mm512_permutex2var_ps(load<__m512>(table + 32 * i), code, load<__m512>(table + 32 * i + 16));
+  };
+  const auto pick = [&](int bit, __m512 clear, __m512 set) {
+    return _mm512_mask_blend_ps(_mm512_test_epi32_mask(code, _mm512_set1_epi32(bit)), clear, set);
+  };
+  const auto half = [&](int i) { return pick(64, pick(32, part(i), part(i + 1)), pick(32, part(i + 2), part(i + 3))); };
+  return pick(128, half(0), half(4));
+#else
+  return gather([&](int i) { return table + codes[i]; });
+#endif
+}
+
+// Stores the third byte of each lane.
+inline void store_third_bytes(uint8_t* to, Words v) {
+#if defined(__AVX512F__)
+  store(to, _mm512_cvtepi32_epi8(__m512i(v >> 16)));
+#elif defined(__AVX2__)
+  const __m256i bytes = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0E0A0602));
+  store(to, _mm256_extract_epi32(bytes, 0)), store(to + 4, _mm256_extract_epi32(bytes, 4));
+#else
+  for (int i = 0; i < kLanes; ++i) to[i] = v[i] >> 16;
+#endif
 }
 
 // 4-bit codes are decoded in runs of 32, the smallest block: 16 bytes with one scale.

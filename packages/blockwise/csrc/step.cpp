@@ -1,6 +1,4 @@
 // Optimizer steps. A block of 256 goes through the L1 cache once: decode, rule, encode. `_rules.py` names the numbers.
-#include <cmath>
-
 #include "api.h"
 #include "codes.h"
 
@@ -26,63 +24,90 @@ struct Options {
   Rule rule;
   Dtype p_dtype, g_dtype;
   int64_t skip_zeros, stochastic;
-  const float *tables[2];  // signed, unsigned
+  const float* tables[2];  // signed, unsigned
   const uint32_t* buckets[2];
 };
 
-// Advances one element's states m, v and slow, and returns the direction w. A rule with one state has only m.
+// Advances the states m, v and slow, and returns the direction w. A rule with one state has only m.
 template <Rule R>
-inline float advance(const Coefficients& c, float g, float& m, float& v, float& slow) {
+inline Floats advance(const Coefficients& c, Floats g, Floats& m, Floats& v, Floats& slow) {
   if constexpr (R == kMomentum) {
     m = c.keep1 * m + c.take1 * g;
     return c.keep2 * m + c.take2 * g;
   } else if constexpr (R == kLion) {
-    const float blend = c.keep1 * m + c.take1 * g;
+    const Floats blend = c.keep1 * m + c.take1 * g;
     m = c.keep2 * m + c.take2 * g;
-    return (blend > 0 ? 1.f : 0.f) - (blend < 0 ? 1.f : 0.f) + blend * 0;  // the last term passes NaN and infinity on
+    return __builtin_convertvector((blend < 0) - (blend > 0), Floats) + blend * 0;  // which passes NaN and infinity on
   } else if constexpr (R == kRms) {
     m = c.keep1 * m + c.take1 * (g * g);
-    return g / (std::sqrt(m) + c.eps);
+    return g / (square_root(m) + c.eps);
   } else {
     m = c.keep1 * m + c.take1 * g;
     v = c.keep2 * v + c.take2 * (g * g);
     if constexpr (R == kAdemamix) slow = c.keep3 * slow + c.take3 * g;
-    return (R == kAdemamix ? m + c.mix * slow : m) / (std::sqrt(v) + c.eps);
+    return (R == kAdemamix ? m + c.mix * slow : m) / (square_root(v) + c.eps);
   }
 }
 
 constexpr int count_states(Rule rule) { return rule == kAdemamix ? 3 : rule == kAdam ? 2 : 1; }
 
-// Steps n elements. With Measure, only their directions are written, to `w`.
-template <Rule R, bool Measure>
-void apply(const Coefficients c, bool skip_zeros, bool coded, float clip, int n, const float* __restrict g,
-           float* __restrict p, float* __restrict m, float* __restrict v, float* __restrict slow, float* __restrict w) {
+// The float32 arrays of one block, each a whole number of vectors long.
+struct Block {
+  float *p, *g, *states[3];
+  float* w;  // if there is one, it receives the directions and nothing is stepped
+};
+
+template <Rule R>
+void apply(const Coefficients c, const Block b, int n, bool skip_zeros, float clip) {
   constexpr int kStates = count_states(R);
   const float shrink = 1 - c.lr * c.decoupled, stride = c.lr * c.rate * clip;
-  const uint32_t least = skip_zeros, limit = coded ? kInfinity : ~0u;
-  for (int i = 0; i < n; ++i) {
-    const float old[] = {m[i], kStates > 1 ? v[i] : 0, kStates > 2 ? slow[i] : 0}, value = p[i];
-    float s0 = old[0], s1 = old[1], s2 = old[2];
-    const float direction = advance<R>(c, c.grad_scale * g[i] + c.coupled * value, s0, s1, s2);
-    const bool skip = magnitude(g[i]) < least;
-    if constexpr (Measure) {
-      w[i] = skip ? 0 : direction;
-    } else {
-      // One state that is not finite would ruin its block's scale.
-      const bool lost = std::max(magnitude(s0), std::max(magnitude(s1), magnitude(s2))) >= limit;
-      const auto next = [&](float before, float after) { return skip ? before : lost ? 0 : after; };
-      p[i] = skip ? value : value * shrink - stride * direction;
-      m[i] = next(old[0], s0);
-      if constexpr (kStates > 1) v[i] = next(old[1], s1);
-      if constexpr (kStates > 2) slow[i] = next(old[2], s2);
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats p = load<Floats>(b.p + i), g = load<Floats>(b.g + i);
+    Floats next[3] = {};
+    for (int s = 0; s < kStates; ++s) next[s] = load<Floats>(b.states[s] + i);
+    const Floats w = advance<R>(c, c.grad_scale * g + c.coupled * p, next[0], next[1], next[2]);
+    Floats moved = p * shrink - stride * w;
+    if (b.w) {
+      store(b.w + i, skip_zeros ? (g == 0 ? Floats{} : w) : w);
+      continue;
     }
+    if (skip_zeros) {
+      moved = g == 0 ? p : moved;
+      for (int s = 0; s < kStates; ++s) next[s] = g == 0 ? load<Floats>(b.states[s] + i) : next[s];
+    }
+    store(b.p + i, moved);
+    for (int s = 0; s < kStates; ++s) store(b.states[s] + i, next[s]);
   }
 }
 
-template <bool Measure>
-constexpr decltype(&apply<kAdam, Measure>) kRules[] = {apply<kAdam, Measure>, apply<kAdemamix, Measure>,
-                                                       apply<kMomentum, Measure>, apply<kLion, Measure>,
-                                                       apply<kRms, Measure>};
+constexpr decltype(&apply<kAdam>) kRules[] = {apply<kAdam>, apply<kAdemamix>, apply<kMomentum>, apply<kLion>,
+                                              apply<kRms>};
+
+// Calls a rule on n values. Those past the last whole vector go through copies.
+void apply_to(const Options& o, const Coefficients& c, const Block& b, int n, float clip) {
+  const int whole = n / kLanes * kLanes;
+  kRules[o.rule](c, b, whole, o.skip_zeros, clip);
+  if (whole == n) return;
+  float* const arrays[] = {b.g, b.p, b.states[0], b.states[1], b.states[2], b.w};
+  float rest[6][kLanes] = {};
+  for (int a = 0; a < 5; ++a)
+    if (arrays[a]) std::copy(arrays[a] + whole, arrays[a] + n, rest[a]);
+  kRules[o.rule](c, {rest[1], rest[0], {rest[2], rest[3], rest[4]}, b.w ? rest[5] : nullptr}, kLanes, o.skip_zeros,
+                 clip);
+  for (int a = 1; a < 6; ++a)
+    if (arrays[a]) std::copy_n(rest[a], n - whole, arrays[a] + whole);
+}
+
+// Sets each state's scale. A value that is not finite would ruin it, so all states of that element become 0.
+void rescale(float* const* values, float* const* scales, int states, int n) {
+  bool finite = true;
+  for (int s = 0; s < states; ++s) finite &= is_finite(*scales[s] = largest(values[s], n));
+  if (finite) return;
+  for (int i = 0; i < n; ++i)
+    if (std::any_of(values, values + states, [&](float* state) { return !is_finite(state[i]); }))
+      for (int s = 0; s < states; ++s) values[s][i] = 0;
+  rescale(values, scales, states, n);
+}
 
 inline uint32_t noise(uint32_t seed, uint32_t index) {
   uint32_t h = index * 0x9E3779B1 + seed;
@@ -120,8 +145,8 @@ void step_block(const Options& o, const Coefficients& c, const Slot& slot, int64
     values[s] = coded ? buffers[s] : static_cast<float*>(stored) + at;
   }
   float* weights = p.read(first, n, p_buffer);
-  (squares ? kRules<true> : kRules<false>)[o.rule](c, o.skip_zeros, coded, clip, n, g.read(first, n, g_buffer), weights,
-                                                   values[0], values[1], values[2], scratch);
+  apply_to(o, c, {weights, g.read(first, n, g_buffer), {values[0], values[1], values[2]}, squares ? scratch : nullptr},
+           n, clip);
   if (squares) {
     squares[0] += sum_of_squares(weights, n), squares[1] += sum_of_squares(scratch, n);
     return;
@@ -133,10 +158,11 @@ void step_block(const Options& o, const Coefficients& c, const Slot& slot, int64
   } else {
     p.write(first, n, weights);
   }
-  for (int s = 0; coded && s < states; ++s) {
+  if (!coded) return;
+  rescale(values, scales, states, n);
+  for (int s = 0; s < states; ++s) {
     uint8_t* __restrict out = codes[s];
-    normalize(buffers[s], n, *scales[s] = largest(buffers[s], n), scratch);
-    nearest_by_bucket(o.buckets[s == 1], scratch, n, out);
+    nearest_by_bucket(o.buckets[s == 1], normalize(buffers[s], n, *scales[s], scratch), n, out);
     if (s == 1)  // a positive v never becomes 0, or m would be divided by eps alone
       for (int i = 0; i < n; ++i) out[i] = std::max<uint8_t>(out[i], buffers[1][i] > 0);
   }
