@@ -1,1 +1,1 @@
-"""The Triton kernels."""
+"""The Triton and CUDA C++ kernels."""
