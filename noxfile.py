@@ -61,7 +61,35 @@ def types(session: nox.Session) -> None:
 def cpu(session: nox.Session, package: str) -> None:
     """One package alone: references, C++ kernels, Triton in its interpreter, and GPU builds for sm_80 and sm_90."""
     install_for_tests(session, package)
-    pytest(session, f"packages/{package}/tests", QKIT_TEST_DEVICE="cpu")
+    pytest(session, f"packages/{package}/tests", "-m", "not slow", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session
+def sanitize(session: nox.Session) -> None:
+    """qkit-blockwise's C++, in each build this processor runs, under the address and undefined-behaviour sanitizers."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        session.skip("needs Linux and g++")
+    site = Path(session.create_tmp(), "site").resolve()
+    shutil.rmtree(site, ignore_errors=True)
+    build = "--no-deps", f"--target={site}", "-Ccmake.define.QKIT_SANITIZE=ON", "packages/blockwise"
+    if session.venv_backend == "none":
+        session.run(
+            sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation", *build, env={"CXX": "g++"}
+        )
+    else:
+        sync(session, "--package=qkit-blockwise", "--no-install-workspace")
+        sync(session, "--inexact", "--only-group=test")
+        session.install("--reinstall", *build, env={"CXX": "g++"})
+    if not any(b"__asan_init" in path.read_bytes() for path in site.glob("qkit_blockwise/_cpu/*.so")):
+        session.error("the libraries were built without the sanitizers")
+    # Python was not linked with the sanitizer, so it must be loaded first; and it hooks exceptions in libstdc++.
+    runtimes = (
+        session.run("g++", f"-print-file-name={name}", external=True, silent=True)
+        for name in ("libasan.so", "libstdc++.so")
+    )
+    env = {"LD_PRELOAD": " ".join(str(path).strip() for path in runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    chosen = "-m", "not slow", "-k", "portable or avx", "--capture=sys"  # a report must get out before the abort
+    pytest(session, "packages/blockwise/tests", *chosen, PYTHONPATH=str(site), QKIT_TEST_DEVICE="cpu", **env)
 
 
 @nox.session
@@ -74,7 +102,7 @@ def gpu(session: nox.Session, package: str) -> None:
     if not str(listed).startswith("GPU "):
         session.skip("nvidia-smi finds no NVIDIA GPU on this machine")
     install_for_tests(session, package)
-    pytest(session, f"packages/{package}/tests", QKIT_TEST_DEVICE="cuda")
+    pytest(session, f"packages/{package}/tests", "-m", "not slow", QKIT_TEST_DEVICE="cuda")
 
 
 @nox.session
@@ -89,3 +117,10 @@ def models(session: nox.Session) -> None:
     """The main job on a real model from the Hugging Face Hub. Takes minutes."""
     install_for_tests(session, *PACKAGES)
     pytest(session, "tests", "-m", "slow")
+
+
+@nox.session(default=False)
+def slow(session: nox.Session) -> None:
+    """qkit-blockwise on tensors of 2^31 elements, in 14 GB of memory, and fine-tuning a model from the Hub."""
+    install_for_tests(session, *PACKAGES)
+    pytest(session, "packages/blockwise/tests", "-m", "slow", QKIT_TEST_DEVICE="cpu")

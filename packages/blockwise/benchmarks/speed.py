@@ -33,7 +33,7 @@ class Bench:
     def race(self, *runs, calls=1):
         """Median µs of each, by the clock. They take turns, so that a change of load or clock rate falls on all."""
         times = [[] for _ in runs]
-        for _, (run, taken) in itertools.product(range(8 if self.gpu else 6), zip(runs, times, strict=True)):
+        for _, (run, taken) in itertools.product(range(8), zip(runs, times, strict=True)):
             start = time.perf_counter()
             for _ in range(calls):
                 run()
@@ -127,26 +127,28 @@ def int8(b):
 
 
 def grouped(b):
-    """32 experts, of which each token takes 4. On a GPU against bfloat16 `torch._grouped_mm`; on a CPU against a loop."""
+    """32 experts, of which each token takes 4. Against bfloat16 `torch._grouped_mm`, or on a CPU a loop."""
     side = 2880 if b.gpu else 1024
     w = b.randn(32, side, side)
     packed, state = qb.quantize_nf4(w)
     w, singles = qb.dequantize_4bit(packed, state), [] if b.gpu else [qb.quantize_nf4(expert) for expert in w]
-    for tokens in (1, 16, 256):
+    for tokens in (1, 16, 256, 4096) if b.gpu else (1, 16):
         calls = []
         for shift in range(12 if b.gpu else 1):  # other experts each time, so that they are not in cache
             chosen = torch.rand(tokens, 32).argsort(1)[:, :4] if tokens > 1 else (torch.arange(4) + 4 * shift) % 32
-            calls.append(F.pad(chosen.flatten().bincount(minlength=32).cumsum(0), (1, 0)).int().to(b.device))
+            calls.append(
+                torch.stack([counts := chosen.flatten().bincount(minlength=32), counts.cumsum(0)]).int().to(b.device)
+            )
         x = b.randn(4 * tokens, side)
 
-        def baseline(offsets, x=x):
+        def baseline(rows, x=x):
             if b.gpu:
-                return torch._grouped_mm(x, w.mT, offsets[1:])
-            spans = zip(itertools.pairwise(offsets.tolist()), singles, strict=True)
+                return torch._grouped_mm(x, w.mT, rows[1])
+            spans = zip(itertools.pairwise([0, *rows[1].tolist()]), singles, strict=True)
             return torch.cat([qb.matmul_4bit(x[begin:end], *expert) for (begin, end), expert in spans if begin < end])
 
-        def ours(offsets, x=x):
-            return qb.grouped_matmul_4bit(x, packed, state, offsets)
+        def ours(rows, x=x):
+            return qb.grouped_matmul_4bit(x, packed, state, rows[0])
 
         check(ours(calls[0]), baseline(calls[0]), 1e-2)
         times = b.race_products((ours, calls), (baseline, calls))

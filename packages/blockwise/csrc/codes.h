@@ -26,18 +26,28 @@ inline Scaled normalize(const float* x, int n, float scale, float* spare) {
   return {spare, 1};
 }
 
-// The nearest 8-bit codes of up to kPiece values, by one lookup each. `_cpu/search.py` explains the buckets.
-inline void nearest_by_bucket(const uint32_t* buckets, Scaled u, int n, uint8_t* __restrict codes) {
+// The nearest 8-bit codes of up to kPiece values, by one lookup each. `_tables.py` explains the buckets.
+inline void nearest_by_bucket(const uint32_t* buckets, Scaled u, int n, uint8_t* __restrict codes, Ahead ahead) {
+  int i = 0;
+#if defined(__AVX512F__)
+  for (; kFastGather && i + kLanes <= n; i += kLanes) {
+    ahead.touch(i);
+    const Ints bits = Ints(load<Floats>(u.values + i) * u.factor);
+    const Words key = Words(bits) ^ (Words(bits >> 31) | kSign);
+    store_third_bytes(codes + i, Words(_mm512_i32gather_epi32(__m512i(key >> 16), buckets, 4)) + key);
+  }
+#endif
   alignas(64) uint32_t keys[kPiece];
-  for (int i = 0; i < n; ++i) {
-    const uint32_t bits = bits_of(u.values[i] * u.factor);
-    keys[i] = bits ^ (uint32_t(int32_t(bits) >> 31) | kSign);
+  for (int j = i; j < n; ++j) {
+    const uint32_t bits = bits_of(u.values[j] * u.factor);
+    keys[j] = bits ^ (uint32_t(int32_t(bits) >> 31) | kSign);
   }
   constexpr int kHighHalf = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? 2 : 0;
   const auto entry = [&](int i) { return buckets + load<uint16_t>(reinterpret_cast<char*>(keys + i) + kHighHalf); };
-  int i = 0;
-  for (; i + kLanes <= n; i += kLanes)
+  for (; i + kLanes <= n; i += kLanes) {
+    ahead.touch(i);
     store_third_bytes(codes + i, Words(gather([&](int lane) { return entry(i + lane); })) + load<Words>(keys + i));
+  }
   for (; i < n; ++i) codes[i] = (*entry(i) + keys[i]) >> 16;
 }
 

@@ -28,6 +28,17 @@ inline uint16_t to_half(float x) {
 // Adds `nudge` below the last kept bit, and truncates.
 inline uint16_t to_bfloat(float x, uint32_t nudge) { return x != x ? 0x7FC0 : (bits_of(x) + nudge) >> 16; }
 
+// An array that a loop prefetches as it goes. Hardware prefetchers idle while a kernel works in its buffers, and many
+// requests at once would stall it. The addresses need not exist.
+class Ahead {
+  uintptr_t address_, bits_;
+
+ public:
+  Ahead(const void* data, int bits, int64_t first) : address_(uintptr_t(data) + first * bits / 8), bits_(bits) {}
+  Ahead operator+(int64_t i) const { return Ahead(reinterpret_cast<void*>(address_), bits_, i); }
+  void touch(uintptr_t i) const { __builtin_prefetch(reinterpret_cast<void*>(address_ + i * bits_ / 8), 0, 2); }
+};
+
 struct Elements {
   void* data;
   Dtype dtype;
@@ -59,11 +70,7 @@ struct Elements {
       for (int i = 0; i < n; ++i) to[i] = to_bfloat(values[i], 0x7FFF + (bits_of(values[i]) >> 16 & 1));
   }
 
-  // Hardware prefetchers stop at each page, and idle while a kernel works on its buffers.
-  void prefetch(int64_t first, int n) const {
-    const int size = dtype == kFloat32 ? 4 : 2;
-    for (int i = 0; i < n * size; i += 64) __builtin_prefetch(static_cast<char*>(data) + first * size + i);
-  }
+  Ahead ahead(int64_t first) const { return Ahead(data, dtype == kFloat32 ? 32 : 16, first); }
 };
 
 }  // namespace qkit

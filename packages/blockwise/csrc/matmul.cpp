@@ -8,9 +8,11 @@ using namespace qkit;
 
 namespace {
 
-// A panel is kRows rows of W, decoded kDepth columns at a time into the L1 cache. It meets kTokens rows of x at once:
+// A panel is kRows rows of W, decoded kPanelBytes of each at a time into the L1 cache. It meets kTokens rows of x at once:
 // with the operands, their sums fill the registers.
-constexpr int kRows = 4, kTokens = kLanes == 16 ? 5 : 3, kDepth = 1024;
+constexpr int kRows = 4, kTokens = kLanes == 16 ? 5 : 3, kPanelBytes = 4096;
+template <class T>
+constexpr int kDepth = kPanelBytes / sizeof(T);
 constexpr int kTaskRows = 32;
 constexpr int64_t kTaskWork = 1 << 17;  // products a thread: fewer are not worth waking it for
 
@@ -22,12 +24,13 @@ void with_constant(int64_t count, F f) {
   f(std::integral_constant<int, Most>{});
 }
 
-template <class Vector, class Sum, int Tokens, class T, class Out>
-void add_tile(const T (*panel)[kDepth], int rows, int depth, const T* x, int64_t K, Out* y, int64_t N) {
+template <class Vector, class Sum, int Tokens, class W, class T, class Out>
+void add_tile(const W (*panel)[kDepth<W>], int rows, int depth, const T* x, int64_t K, Out* y, int64_t N, Ahead ahead) {
   constexpr int kStep = sizeof(Vector) / sizeof(T);
   Sum sums[Tokens][kRows] = {};
   int k = 0;
   for (; k + kStep <= depth; k += kStep) {
+    ahead.touch(k);
     Vector inputs[Tokens];
 #pragma GCC unroll 8
     for (int t = 0; t < Tokens; ++t) inputs[t] = load<Vector>(x + t * K + k);
@@ -48,17 +51,22 @@ void add_tile(const T (*panel)[kDepth], int rows, int depth, const T* x, int64_t
     }
 }
 
-// Adds to `rows` columns of y. `fill(row, k, depth, out)` decodes part of a row of W.
-template <class Vector, class Sum, class T, class Out, class Fill>
-void add_by_panels(const T* x, int64_t tokens, int64_t K, int rows, Out* y, int64_t N, Fill fill) {
-  alignas(64) T panel[kRows][kDepth];
-  for (int64_t k = 0; k < K; k += kDepth)
+// Adds to `rows` columns of y. `fill(row, k, depth, out)` decodes part of a row of W, which lies at `source`.
+template <class Vector, class Sum, class W, class T, class Out, class Fill>
+void add_by_panels(const T* x, int64_t tokens, int64_t K, int rows, Out* y, int64_t N, Ahead source, Fill fill) {
+  alignas(64) W panel[kRows][kDepth<W>];
+  for (int64_t k = 0; k < K; k += kDepth<W>)
     for (int row = 0; row < rows; row += kRows) {
-      const int depth = std::min<int64_t>(kDepth, K - k), live = std::min(kRows, rows - row);
+      const int depth = std::min<int64_t>(kDepth<W>, K - k), live = std::min(kRows, rows - row);
       for (int r = 0; r < kRows; ++r) fill(row + std::min(r, live - 1), k, depth, panel[r]);
+      // Each tile prefetches a row of the next panel. With few tokens, some rows are left over.
+      const Ahead next = source + (row + kRows < rows ? (row + kRows) * K + k : k + depth < K ? k + depth : rows * K);
+      for (int r = ceil_div(tokens, kTokens); r < kRows; ++r)
+        for (int i = 0; i < depth; i += 64) next.touch(r * K + i);
       for (int64_t t = 0; t < tokens; t += kTokens)
         with_constant<kTokens>(tokens - t, [&](auto count) {
-          add_tile<Vector, Sum, count()>(panel, live, depth, x + t * K + k, K, y + t * N + row, N);
+          add_tile<Vector, Sum, count()>(panel, live, depth, x + t * K + k, K, y + t * N + row, N,
+                                         next + t / kTokens % kRows * K);
         });
     }
 }
@@ -76,7 +84,7 @@ void add_directly(const Coded& w, const Nibbles& nibbles, int64_t first, const f
     const uint8_t* bytes = w.codes + (first + k) / 2;
     for (int i = 0; i < n; i += kRun, bytes += kRun / 2) {
       Floats weights[kRunVectors];
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(bytes) + 2048));
+      Ahead(bytes, 8, 2048).touch(0);
       nibbles.decode(bytes, weights);
       for (int t = 0; t < Tokens; ++t) {
         const float* inputs = x + t * K + k + i;
@@ -93,6 +101,19 @@ void add_directly(const Coded& w, const Nibbles& nibbles, int64_t first, const f
 struct Segment {
   int64_t matrix, begin, end;
 };
+
+template <class Vector, class W, int Lift, class T>
+void add_int8(ParallelFor run, const int8_t* w, int64_t N, int64_t K, int64_t tokens, const T* x, uint32_t* y) {
+  for_each_task(run, ceil_div(N, kTaskRows), ceil_div(kTaskWork, kTaskRows * K), [&](int64_t task) {
+    const int64_t row = task * kTaskRows;
+    const int rows = std::min<int64_t>(kTaskRows, N - row);
+    add_by_panels<Vector, Words, W>(x, tokens, K, rows, y + row, N, Ahead(w, 8, row * K),
+                                    [&](int r, int64_t k, int depth, W* __restrict out) {
+                                      const int8_t* from = w + (row + r) * K + k;
+                                      for (int i = 0; i < depth; ++i) out[i] = from[i] + Lift;
+                                    });
+  });
+}
 
 }  // namespace
 
@@ -114,22 +135,22 @@ QKIT_API void qkit_matmul_4bit(ParallelFor run, const Coded* coded, int64_t N, i
         for (int r = 0; r < rows; ++r) add_directly<constant()>(w, nibbles, first + r * K, x, K, y + r, N);
       });
     else
-      add_by_panels<Floats, Floats>(x, tokens, K, rows, y, N, [&](int r, int64_t k, int depth, float* out) {
-        decode_nibbles(w, nibbles, first + r * K + k, depth, out);
-      });
+      add_by_panels<Floats, Floats, float>(
+          x, tokens, K, rows, y, N, Ahead(w.codes, 4, first),
+          [&](int r, int64_t k, int depth, float* out) { decode_nibbles(w, nibbles, first + r * K + k, depth, out); });
   });
 }
 
-// Adds x Wᵀ to y. x holds int8 values, widened: the multiply-add of bytes saturates, and that of 16-bit values is exact.
+// Adds x Wᵀ to y. x holds int8 values, widened: AVX2's multiply-add of bytes saturates, and that of 16 bits is exact.
 QKIT_API void qkit_matmul_int8(ParallelFor run, const int8_t* w, int64_t N, int64_t K, int64_t tokens, const int16_t* x,
                                uint32_t* y) {
-  for_each_task(run, ceil_div(N, kTaskRows), ceil_div(kTaskWork, kTaskRows * K), [&](int64_t task) {
-    const int64_t row = task * kTaskRows;
-    const int rows = std::min<int64_t>(kTaskRows, N - row);
-    add_by_panels<Shorts, Words>(x, tokens, K, rows, y + row, N, [&](int r, int64_t k, int depth, int16_t* out) {
-      const int8_t* from = w + (row + r) * K + k;
-      for (int i = 0; r + kRows < rows && i < depth; i += 64) __builtin_prefetch(from + kRows * K + i);
-      std::copy_n(from, depth, out);
-    });
-  });
+  add_int8<Shorts, int16_t, 0>(run, w, N, K, tokens, x, y);
 }
+
+#if defined(__AVX512F__)
+// Adds x (W + 128)ᵀ to y, modulo 2^32. Only for processors with VNNI.
+QKIT_API void qkit_matmul_vnni(ParallelFor run, const int8_t* w, int64_t N, int64_t K, int64_t tokens, const int8_t* x,
+                               uint32_t* y) {
+  add_int8<Bytes, uint8_t, 128>(run, w, N, K, tokens, x, y);
+}
+#endif

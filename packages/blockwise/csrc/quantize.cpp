@@ -13,11 +13,12 @@ struct Search {
   const float* midpoints;
   const uint8_t* order;     // null if each position is its code
   const uint32_t* buckets;  // null unless the table is of 256 and has them
+  Bisection bisection;      // for a table of 16
 };
 
-void encode_bytes(const Search& search, Scaled u, int n, uint8_t* codes) {
+void encode_bytes(const Search& search, Scaled u, int n, uint8_t* codes, Ahead ahead) {
   if (search.buckets)
-    nearest_by_bucket(search.buckets, u, n, codes);
+    nearest_by_bucket(search.buckets, u, n, codes, ahead);
   else
     for (int i = 0; i < n; ++i) {
       int position = 0;
@@ -29,15 +30,11 @@ void encode_bytes(const Search& search, Scaled u, int n, uint8_t* codes) {
     for (int i = 0; i < n; ++i) codes[i] = search.order[codes[i]];
 }
 
-void encode_nibbles(const Search& search, Scaled u, int n, uint8_t* __restrict bytes) {
+void encode_nibbles(const Search& search, Scaled u, int n, uint8_t* __restrict bytes, Ahead ahead) {
   alignas(64) int32_t codes[kPiece];
-  const auto positions = [&](Floats values) {
-    Ints position{};
-    for (int j = 0; j < 15; ++j) position -= values * u.factor > search.midpoints[j];
-    return position;
-  };
+  const auto positions = [&](Floats values) { return search.bisection(values * u.factor); };
   int i = 0;
-  for (; i + kLanes <= n; i += kLanes) store(codes + i, positions(load<Floats>(u.values + i)));
+  for (; i + kLanes <= n; i += kLanes) ahead.touch(i), store(codes + i, positions(load<Floats>(u.values + i)));
   if (Floats rest{}; i < n) {  // an odd count ends in the code of zero
     std::memcpy(&rest, u.values + i, 4 * (n - i));
     store(codes + i, positions(rest));
@@ -55,7 +52,7 @@ QKIT_API void qkit_encode(ParallelFor run, void* data, Dtype dtype, int64_t coun
                           const float* midpoints, const uint8_t* order, const uint32_t* buckets, uint8_t* codes,
                           float* absmax) {
   const Elements x{data, dtype};
-  const Search search{midpoints, order, buckets};
+  const Search search{midpoints, order, buckets, Bisection(midpoints)};
   // A task is as many whole blocks as fill a piece, or one larger block.
   const int64_t blocks = std::max<int64_t>(kPiece / blocksize, 1), length = blocks * blocksize;
   for_each_task(run, ceil_div(count, length), ceil_div(kGrain * kSpan, length), [&](int64_t task) {
@@ -64,14 +61,14 @@ QKIT_API void qkit_encode(ParallelFor run, void* data, Dtype dtype, int64_t coun
     float* scale = absmax + task * blocks;
     if (blocks == 1) {
       *scale = 0;
-      for (int64_t first = begin; first < end; first += kPiece) {
-        const int n = std::min<int64_t>(kPiece, end - first);
+      const int64_t step = dtype == kFloat32 ? kSpan : kPiece;  // float32 needs no buffer
+      for (int64_t first = begin; first < end; first += step) {
+        const int n = std::min(step, end - first);
         *scale = largest(x.read(first, n, buffer), n, *scale);
       }
     }
     for (int64_t first = begin; first < end; first += kPiece) {
       const int n = std::min<int64_t>(kPiece, end - first);
-      if (first + kSpan + n <= count) x.prefetch(first + kSpan, n);
       const float* values = x.read(first, n, buffer);
       const int size = blocks == 1 ? n : blocksize;
       for (int i = 0, b = 0; blocks > 1 && i < n; i += size, ++b) scale[b] = largest(values + i, std::min(size, n - i));
@@ -79,9 +76,9 @@ QKIT_API void qkit_encode(ParallelFor run, void* data, Dtype dtype, int64_t coun
         const int live = std::min(size, n - i);
         const Scaled u = normalize(values + i, live, scale[b], spare);
         if (bits == 8)
-          encode_bytes(search, u, live, codes + first + i);
+          encode_bytes(search, u, live, codes + first + i, x.ahead(first + i + kSpan));
         else
-          encode_nibbles(search, u, live, codes + (first + i) / 2);
+          encode_nibbles(search, u, live, codes + (first + i) / 2, x.ahead(first + i + kSpan));
       }
     }
   });

@@ -1,8 +1,10 @@
 // All that depends on the instruction set. Other loops are plain C++, written so that the compiler vectorises them.
 #pragma once
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #if defined(__AVX2__)
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -19,6 +21,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 inline T load(const void* from) {
@@ -56,6 +59,21 @@ inline Words plus_products(Words sum, Shorts a, Shorts b) {
 #endif
 }
 
+#if defined(__AVX512F__)
+// VNNI: each lane gains four products of signed and unsigned bytes. As assembly, it keeps the rest of this build from
+// needing the extension.
+inline Words plus_products(Words sum, Bytes a, Bytes unsigned_b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_b), "v"(a));
+  return sum;
+}
+
+// Gathers are fast on the processors that have AMX; see `gather`.
+inline const bool kFastGather = [] {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 24 & 1);
+}();
+#endif
+
 template <class Vector>
 inline auto total(Vector v) {
   using Lane = decltype(+v[0]);
@@ -74,6 +92,14 @@ inline Floats square_root(Floats x) {
 #else
   return Floats{__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]), __builtin_sqrtf(x[3])};
 #endif
+}
+
+inline int32_t greatest(Ints v) {
+  using Four = int32_t __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  store(parts, v);
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] = parts[0] > parts[i] ? parts[0] : parts[i];
+  return std::max(std::max(parts[0][0], parts[0][1]), std::max(parts[0][2], parts[0][3]));
 }
 
 // Lane i is the four bytes at `address(i)`. Microcode makes the gather instruction slower than this on AMD's processors
@@ -111,6 +137,34 @@ inline Floats look_up(const float* table, const uint8_t* codes) {
   return gather([&](int i) { return table + codes[i]; });
 #endif
 }
+
+// How many of 15 ascending midpoints lie below each lane.
+class Bisection {
+  float levels_[4][16] = {};  // the midpoints that each step chooses from
+
+  Floats choose(int level, Ints position) const {
+#if defined(__AVX512F__)
+    return _mm512_permutexvar_ps(__m512i(position), load<__m512>(levels_[level]));
+#elif defined(__AVX2__)
+    const __m256 choices = load<__m256>(levels_[level]);
+    return level < 3 ? _mm256_permutevar_ps(choices, __m256i(position))
+                     : _mm256_permutevar8x32_ps(choices, __m256i(position));
+#else
+    return gather([&](int i) { return levels_[level] + position[i]; });
+#endif
+  }
+
+ public:
+  explicit Bisection(const float* midpoints) {
+    for (int level = 0; level < 4; ++level)
+      for (int i = 0; i < 16; ++i) levels_[level][i] = midpoints[(2 * (i % (1 << level)) + 1) * (8 >> level) - 1];
+  }
+  Ints operator()(Floats u) const {
+    Ints position = -(u > load<Floats>(levels_[0]));
+    for (int level = 1; level < 4; ++level) position = position + position - (u > choose(level, position));
+    return position;
+  }
+};
 
 // Stores the third byte of each lane.
 inline void store_third_bytes(uint8_t* to, Words v) {

@@ -7,7 +7,7 @@ using namespace qkit;
 namespace {
 
 enum Rule : int64_t { kAdam, kAdemamix, kMomentum, kLion, kRms };
-constexpr int kTile = 16 * kPiece;
+constexpr int kTile = 16 * kPiece, kAhead = 4 * kPiece;
 
 struct Coefficients {
   float grad_scale, coupled, decoupled, rate, eps, keep1, take1, keep2, take2, keep3, take3, mix, lr;
@@ -51,23 +51,35 @@ inline Floats advance(const Coefficients& c, Floats g, Floats& m, Floats& v, Flo
 
 constexpr int count_states(Rule rule) { return rule == kAdemamix ? 3 : rule == kAdam ? 2 : 1; }
 
-// The float32 arrays of one block, each a whole number of vectors long.
+// One block. Its arrays are a whole number of vectors long.
 struct Block {
   float *p, *g, *states[3];
   float* w;  // if there is one, it receives the directions and nothing is stepped
+  // For the Fused form of a rule, which reads codes and replaces each scale by the largest new magnitude.
+  uint8_t* codes[3];
+  float* scales[3];
 };
 
-template <Rule R>
-void apply(const Coefficients c, const Block b, int n, bool skip_zeros, float clip) {
+// Fused, the lookups cost next to nothing: they run while the divider is busy.
+template <Rule R, bool Fused>
+void apply(const Options& o, const Coefficients c, const Block b, int n, float clip, Ahead ahead) {
   constexpr int kStates = count_states(R);
   const float shrink = 1 - c.lr * c.decoupled, stride = c.lr * c.rate * clip;
+  const float* const tables[] = {o.tables[0], o.tables[1], o.tables[0]};
+  const bool skip_zeros = !Fused && o.skip_zeros;
+  float scales[3] = {};
+  Ints tops[3] = {};
+  for (int s = 0; Fused && s < kStates; ++s) scales[s] = *b.scales[s];
   for (int i = 0; i < n; i += kLanes) {
+    ahead.touch(i);
     const Floats p = load<Floats>(b.p + i), g = load<Floats>(b.g + i);
     Floats next[3] = {};
-    for (int s = 0; s < kStates; ++s) next[s] = load<Floats>(b.states[s] + i);
+#pragma GCC unroll 3
+    for (int s = 0; s < kStates; ++s)
+      next[s] = Fused ? look_up(tables[s], b.codes[s] + i) * scales[s] : load<Floats>(b.states[s] + i);
     const Floats w = advance<R>(c, c.grad_scale * g + c.coupled * p, next[0], next[1], next[2]);
     Floats moved = p * shrink - stride * w;
-    if (b.w) {
+    if (!Fused && b.w) {
       store(b.w + i, skip_zeros ? (g == 0 ? Floats{} : w) : w);
       continue;
     }
@@ -76,37 +88,46 @@ void apply(const Coefficients c, const Block b, int n, bool skip_zeros, float cl
       for (int s = 0; s < kStates; ++s) next[s] = g == 0 ? load<Floats>(b.states[s] + i) : next[s];
     }
     store(b.p + i, moved);
-    for (int s = 0; s < kStates; ++s) store(b.states[s] + i, next[s]);
+#pragma GCC unroll 3
+    for (int s = 0; s < kStates; ++s) {
+      store(b.states[s] + i, next[s]);
+      const Ints size = Ints(next[s]) & 0x7FFFFFFF;
+      tops[s] = tops[s] > size ? tops[s] : size;
+    }
   }
+  for (int s = 0; Fused && s < kStates; ++s) *b.scales[s] = float_of(greatest(tops[s]));
 }
 
-constexpr decltype(&apply<kAdam>) kRules[] = {apply<kAdam>, apply<kAdemamix>, apply<kMomentum>, apply<kLion>,
-                                              apply<kRms>};
+template <bool Fused>
+constexpr decltype(&apply<kAdam, Fused>) kRules[] = {apply<kAdam, Fused>, apply<kAdemamix, Fused>,
+                                                     apply<kMomentum, Fused>, apply<kLion, Fused>, apply<kRms, Fused>};
 
-// Calls a rule on n values. Those past the last whole vector go through copies.
-void apply_to(const Options& o, const Coefficients& c, const Block& b, int n, float clip) {
+// Calls a rule on n float32 values. Those past the last whole vector go through copies.
+void apply_to(const Options& o, const Coefficients& c, const Block& b, int n, float clip, Ahead ahead) {
   const int whole = n / kLanes * kLanes;
-  kRules[o.rule](c, b, whole, o.skip_zeros, clip);
+  kRules<false>[o.rule](o, c, b, whole, clip, ahead);
   if (whole == n) return;
   float* const arrays[] = {b.g, b.p, b.states[0], b.states[1], b.states[2], b.w};
   float rest[6][kLanes] = {};
   for (int a = 0; a < 5; ++a)
     if (arrays[a]) std::copy(arrays[a] + whole, arrays[a] + n, rest[a]);
-  kRules[o.rule](c, {rest[1], rest[0], {rest[2], rest[3], rest[4]}, b.w ? rest[5] : nullptr}, kLanes, o.skip_zeros,
-                 clip);
+  const Block last{rest[1], rest[0], {rest[2], rest[3], rest[4]}, b.w ? rest[5] : nullptr, {}, {}};
+  kRules<false>[o.rule](o, c, last, kLanes, clip, ahead);
   for (int a = 1; a < 6; ++a)
     if (arrays[a]) std::copy_n(rest[a], n - whole, arrays[a] + whole);
 }
 
-// Sets each state's scale. A value that is not finite would ruin it, so all states of that element become 0.
-void rescale(float* const* values, float* const* scales, int states, int n) {
-  bool finite = true;
-  for (int s = 0; s < states; ++s) finite &= is_finite(*scales[s] = largest(values[s], n));
-  if (finite) return;
+void rescale(const Block& b, int states, int n) {
+  for (int s = 0; s < states; ++s) *b.scales[s] = largest(b.states[s], n);
+}
+
+// A state that is not finite would ruin its block's scale, so all states of that element become 0.
+void drop_non_finite(const Block& b, int states, int n) {
+  if (std::all_of(b.scales, b.scales + states, [](float* scale) { return is_finite(*scale); })) return;
   for (int i = 0; i < n; ++i)
-    if (std::any_of(values, values + states, [&](float* state) { return !is_finite(state[i]); }))
-      for (int s = 0; s < states; ++s) values[s][i] = 0;
-  rescale(values, scales, states, n);
+    if (std::any_of(b.states, b.states + states, [&](float* state) { return !is_finite(state[i]); }))
+      for (int s = 0; s < states; ++s) b.states[s][i] = 0;
+  rescale(b, states, n);
 }
 
 inline uint32_t noise(uint32_t seed, uint32_t index) {
@@ -130,23 +151,23 @@ void step_block(const Options& o, const Coefficients& c, const Slot& slot, int64
   alignas(64) float p_buffer[kPiece], g_buffer[kPiece], buffers[3][kPiece], scratch[kPiece];
   const int n = std::min<int64_t>(kPiece, slot.count - first), states = count_states(o.rule);
   const Elements p{slot.p, o.p_dtype}, g{slot.g, o.g_dtype};
-  const bool coded = slot.absmax1, more = first + 3 * kPiece <= slot.count;
-  float *values[3] = {}, *scales[3] = {};
-  uint8_t* codes[3] = {};
+  const bool coded = slot.absmax1, fused = coded && n % kLanes == 0 && !o.skip_zeros && !squares;
+  float* weights = p.read(first, n, p_buffer);
+  Block b{weights, g.read(first, n, g_buffer), {}, squares ? scratch : nullptr, {}, {}};
   for (int s = 0; s < states; ++s) {  // the slow state is the second half of state1
     void* stored = s == 1 ? slot.state2 : slot.state1;
     const int64_t at = first + (s == 2) * slot.count;
-    if (coded) {
-      codes[s] = static_cast<uint8_t*>(stored) + at;
-      scales[s] = (s == 1 ? slot.absmax2 : slot.absmax1) + first / kPiece + (s == 2) * ceil_div(slot.count, kPiece);
-      if (more && s < 2) (s ? g : p).prefetch(first + 2 * kPiece, kPiece);
-      decode_bytes(o.tables[s == 1], codes[s], n, *scales[s], buffers[s]);
-    }
-    values[s] = coded ? buffers[s] : static_cast<float*>(stored) + at;
+    b.states[s] = coded ? buffers[s] : static_cast<float*>(stored) + at;
+    if (!coded) continue;
+    b.codes[s] = static_cast<uint8_t*>(stored) + at;
+    b.scales[s] = (s == 1 ? slot.absmax2 : slot.absmax1) + first / kPiece + (s == 2) * ceil_div(slot.count, kPiece);
+    if (!fused) decode_bytes(o.tables[s == 1], b.codes[s], n, *b.scales[s], buffers[s]);
+    for (int i = 0; i < n; i += 64) Ahead(stored, 8, at + kAhead).touch(i);
   }
-  float* weights = p.read(first, n, p_buffer);
-  apply_to(o, c, {weights, g.read(first, n, g_buffer), {values[0], values[1], values[2]}, squares ? scratch : nullptr},
-           n, clip);
+  if (fused)
+    kRules<true>[o.rule](o, c, b, n, clip, p.ahead(first + kAhead));
+  else
+    apply_to(o, c, b, n, clip, p.ahead(first + kAhead));
   if (squares) {
     squares[0] += sum_of_squares(weights, n), squares[1] += sum_of_squares(scratch, n);
     return;
@@ -159,10 +180,12 @@ void step_block(const Options& o, const Coefficients& c, const Slot& slot, int64
     p.write(first, n, weights);
   }
   if (!coded) return;
-  rescale(values, scales, states, n);
+  if (!fused) rescale(b, states, n);
+  drop_non_finite(b, states, n);
   for (int s = 0; s < states; ++s) {
-    uint8_t* __restrict out = codes[s];
-    nearest_by_bucket(o.buckets[s == 1], normalize(buffers[s], n, *scales[s], scratch), n, out);
+    uint8_t* __restrict out = b.codes[s];
+    nearest_by_bucket(o.buckets[s == 1], normalize(buffers[s], n, *b.scales[s], scratch), n, out,
+                      g.ahead(first + kAhead));
     if (s == 1)  // a positive v never becomes 0, or m would be divided by eps alone
       for (int i = 0; i < n; ++i) out[i] = std::max<uint8_t>(out[i], buffers[1][i] > 0);
   }

@@ -27,12 +27,12 @@ def pretend(arch):
 
 
 def typical_calls():
-    x, offsets = torch.zeros(64, 256, dtype=torch.bfloat16), torch.tensor([0, 3, 64])
+    x, counts = torch.zeros(64, 256, dtype=torch.bfloat16), torch.tensor([3, 61])
     qb.dequantize_blockwise(*qb.quantize_blockwise(x, qb.create_dynamic_map(), blocksize=10_000))
     packed, state = qb.quantize_nf4(x, compress_statistics=True)
     qb.matmul_4bit(x[:1].float(), packed, state)
     state.shape = 2, 32, 256
-    qb.grouped_matmul_4bit(x.clone().requires_grad_(), packed, state, offsets, gather=torch.arange(64)).sum().backward()
+    qb.grouped_matmul_4bit(x.clone().requires_grad_(), packed, state, counts, gather=torch.arange(64)).sum().backward()
     qb.int8_linear(x[:4], x.char(), torch.zeros(64), threshold=6.0)
     parameters = [torch.nn.Parameter(x.clone()) for _ in range(2)]
     for p in parameters:

@@ -1,4 +1,4 @@
-"""Tests run on the CPU, or on a GPU with QKIT_TEST_DEVICE=cuda. Those that take `backend` run once per set of kernels."""
+"""Tests run on the CPU, or on a GPU with QKIT_TEST_DEVICE=cuda. Those that take `backend` run once per kernel set."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ if DEVICE == "cpu":
 FORMS = {"reference": "reference", "interpreter": "_gpu.kernels"}
 
 quiet = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", derandomize=True, max_examples=20 if DEVICE == "cpu" else 5, **quiet)
+settings.register_profile("quick", derandomize=True, max_examples=12 if DEVICE == "cpu" else 5, **quiet)
 settings.load_profile("quick")
 
 

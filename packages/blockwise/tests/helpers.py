@@ -71,7 +71,7 @@ def assert_same(got, want):
 
 
 def assert_near(got, want, tolerance=None):
-    """The relative L2 error is within the tolerance, and no element is off by more than that part of twice the largest."""
+    """Within the tolerance by relative L2 error; and each element is within twice that part of the largest."""
     assert got.shape == want.shape
     tolerance = tolerance or TOLERANCE[got.dtype]
     error, want = got.detach().double() - want.detach().double(), want.detach().double()

@@ -21,8 +21,8 @@ def test_4bit_and_its_products():
     small = qb.dequantize_4bit(*qb.quantize_nf4(w))
     assert_same(qb.dequantize_4bit(packed, state)[-256:], small)
     assert_near(qb.matmul_4bit(x, packed, state)[:, -256:], x.double() @ small.double().T)
-    state.shape, offsets = (REPEATS, 256, 4096), torch.tensor([0] * REPEATS + [2], device=DEVICE)
-    y = qb.grouped_matmul_4bit(x.requires_grad_(), packed, state, offsets)
+    state.shape, counts = (REPEATS, 256, 4096), torch.tensor([0] * (REPEATS - 1) + [2], device=DEVICE)
+    y = qb.grouped_matmul_4bit(x.requires_grad_(), packed, state, counts)
     assert_near(y, x.double() @ small.double().T)
     assert_near(torch.autograd.grad(y, x, y)[0], y.double() @ small.double())
 

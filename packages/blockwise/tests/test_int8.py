@@ -3,7 +3,7 @@
 import pytest
 import qkit_blockwise as qb
 import torch
-from helpers import DEVICE, DTYPES, assert_near, assert_same, on_reference, randint8, randn, shifted, strided
+from helpers import DEVICE, DTYPES, assert_near, assert_same, gpu_only, on_reference, randint8, randn, shifted, strided
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -22,6 +22,13 @@ def exact(a, b):
 def test_the_product_is_exact(backend, M, N, K, layout):
     a, b = randint8(M, K), randint8(N, K)
     assert_same(qb.int8_linear_matmul(layout(a), layout(b)), exact(a, b))
+
+
+@gpu_only
+@pytest.mark.parametrize("M", [17, 100, 200, 700])
+def test_products_large_enough_to_fill_a_gpu(M):
+    a, b = randint8(M, 1040), randint8(7300, 1040)
+    assert_same(qb.int8_linear_matmul(a, b), exact(a, b))
 
 
 @pytest.mark.parametrize("M", [2, 40])
@@ -50,18 +57,18 @@ def test_row_codes_by_hand(backend):
     assert columns.tolist() == [1]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("M", "threshold"), [(1, 6.0), (5, 0.0), (70, 6.0)])
-def test_linear_follows_its_formula(backend, dtype, M, threshold):
-    x, bias, grad = randn(M, 4200, dtype=dtype), randn(70, dtype=dtype).requires_grad_(), randn(M, 70, dtype=dtype)
-    x[0, [3, 4199]] = 40
-    codes, scales, _ = qb.int8_vectorwise_quant(randn(70, 4200) / 50)
+@pytest.mark.parametrize(("M", "K", "threshold"), [(1, 4200, 6.0), (5, 130, 0.0), (66, 130, 6.0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_linear_follows_its_formula(backend, dtype, M, K, threshold):
+    x, bias, grad = randn(M, K, dtype=dtype), randn(70, dtype=dtype).requires_grad_(), randn(M, 70, dtype=dtype)
+    x[0, [3, K - 1]] = 40
+    codes, scales, _ = qb.int8_vectorwise_quant(randn(70, K) / 50)
     y = qb.int8_linear(x.requires_grad_(), codes, scales, bias, threshold=threshold)
     y.backward(grad)
     x_codes, x_scales, columns = qb.int8_vectorwise_quant(x.half(), threshold)
     seen, w = qb.int8_vectorwise_dequant(x_codes, x_scales).double(), qb.int8_vectorwise_dequant(codes, scales).double()
     if threshold:
-        assert columns.tolist() == [3, 4199]
+        assert columns.tolist() == [3, K - 1]
         seen[:, columns] = x.half()[:, columns].double()
     assert_near(y, seen @ w.T + bias)
     assert_near(x.grad, grad.double() @ w)

@@ -49,7 +49,19 @@ def test_any_shape(matmul_backend, rows, N, K, power, dtype, nested, layout):
 
 
 @pytest.mark.parametrize(
-    ("rows", "N", "K"), [(1, 24, 8352), (6, 24, 8352), (1, 2300, 64), (12, 4500, 96), (130, 600, 8352)]
+    ("rows", "N", "K"),
+    [
+        (1, 24, 8352),
+        (6, 24, 8352),
+        (1, 2300, 64),
+        (5, 2300, 4160),
+        (3, 9000, 1056),
+        (9, 2300, 64),
+        (9, 9000, 64),
+        (40, 2300, 96),
+        (12, 4500, 96),
+        (130, 600, 8352),
+    ],
 )
 def test_long_rows_and_many_rows(matmul_backend, rows, N, K):
     if matmul_backend == "interpreter" and N > 24:
@@ -88,60 +100,64 @@ def test_a_nan_stays_in_its_row_and_column(matmul_backend):
 
 
 GROUPS = {
-    "one token": [0, 0, 1, 1, 2, 3, 3],
-    "rows before and after": [11, 12, 12, 30, 33],
-    "many rows": [0, 140, 141, 175],
-    "many experts": [i // 3 for i in range(71)],
-    "no expert has a row": [2, 2, 2],
+    "one token": [0, 1, 0, 1, 1, 0],
+    "some rows": [20, 3],
+    "many rows": [140, 1, 34],
+    "many experts": [*[0] * 22, 2] * 3,
+    "no rows": [0, 0],
 }
 
 
 @pytest.mark.parametrize("name", GROUPS)
 @pytest.mark.parametrize(
-    ("K", "dtype", "gathers"), [(96, torch.bfloat16, True), (160, torch.float16, False), (45, torch.float32, True)]
+    ("K", "dtype", "top_k"), [(96, torch.bfloat16, 3), (160, torch.float16, 0), (45, torch.float32, 1)]
 )
-def test_grouped(matmul_backend, name, K, dtype, gathers):
-    bounds = GROUPS[name]
-    experts, rows = len(bounds) - 1, bounds[-1] + 3
-    packed, state, w = weight(experts, 35, K, compress_statistics=gathers)
-    gather = torch.randint(-1, 11, (rows,), device=DEVICE) if gathers else None  # -1 and 10 name no row
-    offsets = torch.tensor(bounds, device=DEVICE, dtype=torch.int64 if gathers else torch.int32)
-    inputs = randn(10 if gathers else rows, K, dtype=dtype), randn(experts, 35, dtype=dtype)
-    (x, bias), (x64, bias64) = (
-        [t.clone().requires_grad_() for t in inputs],
-        [t.double().requires_grad_() for t in inputs],
-    )
+def test_grouped(matmul_backend, name, K, dtype, top_k):
+    bounds, experts = [0, *itertools.accumulate(GROUPS[name])], len(GROUPS[name])
+    rows, (packed, state, w) = bounds[-1] + 3, weight(experts, 19, K, compress_statistics=top_k > 0)
+    counts, options = torch.tensor(GROUPS[name], device=DEVICE, dtype=torch.int64 if top_k else torch.int32), {}
+    if top_k:
+        options = {"top_k": top_k, "gather": torch.randint(10 * top_k, (rows,), device=DEVICE)}
+        options["gather"][-2:] = -1  # as routing marks dropped gates
+    inputs = randn(10 if top_k else rows, K, dtype=dtype), randn(experts, 19, dtype=dtype)
+    (x, bias), (x64, bias64) = ([t.to(to, copy=True).requires_grad_() for t in inputs] for to in (dtype, torch.float64))
 
-    torch.full((rows, 35), torch.nan, dtype=dtype, device=DEVICE)  # the result is likely to reuse this memory
-    y = qb.grouped_matmul_4bit(x, packed, state, offsets, gather=gather, bias=bias)
-    sources, want = torch.cat([x64, 0 * x64[:1]])[gather] if gathers else x64, x64.new_zeros(rows, 35)
+    torch.full((rows, 19), torch.nan, dtype=dtype, device=DEVICE)  # the result is likely to reuse this memory
+    y = qb.grouped_matmul_4bit(x, packed, state, counts, bias=bias, **options)
+    sources, want = x64[options["gather"] // top_k] if top_k else x64, x64.new_zeros(rows, 19)
     for expert, (begin, end) in enumerate(itertools.pairwise(bounds)):
         want[begin:end] = sources[begin:end] @ w[expert].T + bias64[expert]
-    grad = randn(rows, 35, dtype=dtype)
-    y.backward(grad)
+    y.backward(grad := randn(rows, 19, dtype=dtype))
     want.backward(grad.double())
     assert_near(y, want)
     assert_near(x.grad, x64.grad)
     assert_near(bias.grad, bias64.grad)
 
 
-def test_grouped_without_inputs_gives_the_bias():
-    (packed, state, _), bias = weight(2, 4, 32), randn(2, 4)
-    offsets, gather = torch.tensor([1, 2, 3], device=DEVICE), torch.full((4,), -1, device=DEVICE)
-    y = qb.grouped_matmul_4bit(randn(0, 32), packed, state, offsets, gather=gather, bias=bias)
-    assert_same(y, torch.nn.functional.pad(bias, (0, 0, 1, 1)))
+def test_grouped_with_empty_sizes():
+    (packed, state, _), bias, counts = weight(2, 4, 0), randn(2, 4), torch.tensor([1, 1], device=DEVICE)
+    assert_same(qb.grouped_matmul_4bit(randn(3, 0), packed, state, counts, bias=bias), torch.cat([bias, 0 * bias[:1]]))
+    packed, state, _ = weight(2, 4, 32)
+    assert qb.grouped_matmul_4bit(randn(0, 32), packed, state, 0 * counts).shape == (0, 4)
+    gather = torch.full((3,), -1, device=DEVICE)
+    assert_same(qb.grouped_matmul_4bit(randn(0, 32), packed, state, 0 * counts, gather=gather), 0 * randn(3, 4))
 
 
-@pytest.mark.parametrize("bounds", [[0, 5, 2], [-3, 1, 2], [0, 1, 10**6]])
-def test_offsets_out_of_order(matmul_backend, bounds):
+@pytest.mark.parametrize(("counts", "index"), [([-3, 4], 0), ([2, 2**40], 0), ([2, 2], -1), ([2, 2], 12)])
+def test_counts_and_indices_out_of_range(matmul_backend, counts, index):
     (packed, state, _), x = weight(2, 8, 64), randn(6, 64, dtype=torch.bfloat16)
-    offsets = torch.tensor(bounds, device=DEVICE)
+
+    def run(counts, index):
+        counts, gather = torch.tensor(counts, device=DEVICE), torch.tensor([3, index, 11, 5], device=DEVICE)
+        return qb.grouped_matmul_4bit(x, packed, state, counts, gather=gather, top_k=2)
+
     if DEVICE == "cpu":
-        with pytest.raises(ValueError, match="offsets must ascend"):
-            qb.grouped_matmul_4bit(x, packed, state, offsets)
-    else:  # a check would synchronise, so they are clamped
-        want = qb.grouped_matmul_4bit(x, packed, state, torch.tensor([0, 1, 1], device=DEVICE))
-        assert_same(qb.grouped_matmul_4bit(x, packed, state, offsets)[0], want[0])
+        with pytest.raises(ValueError, match="gather must be at least 0" if index else "counts must be at least 0"):
+            run(counts, index)
+    else:  # a check would synchronise
+        want = run([max(counts[0], 0), 4 - max(counts[0], 0)], 0)
+        want[1] += torch.nan if index else 0
+        assert_same(run(counts, index), want)
 
 
 REFUSALS = {
@@ -153,7 +169,7 @@ REFUSALS = {
     "transposed_B": lambda x, q, s: qb.gemv_4bit(x, q, transposed_B=True, state=s),
     "state must be the QuantState": lambda x, q, s: qb.gemv_4bit(x, q),
     r"must be \[experts,": lambda x, q, s: qb.grouped_matmul_4bit(x, q, s, x[0].int()),
-    r"offsets must have shape \[3\]": lambda x, q, s: qb.grouped_matmul_4bit(x, *weight(2, 4, 64)[:2], x[0].int()),
+    r"counts must have shape \[2\]": lambda x, q, s: qb.grouped_matmul_4bit(x, *weight(2, 4, 64)[:2], x[0].int()),
 }
 
 

@@ -122,6 +122,39 @@ def test_a_parameter_without_a_gradient_keeps_its_own_count():
     assert_near(ps[1], start - 0.1 * ps[1].grad.sign())
 
 
+CHANGES = {
+    "new storage": lambda p, state: setattr(p, "data", p.data.clone()),
+    "strides": lambda p, state: setattr(p, "data", p.data.T),
+    "dtype": lambda p, state: setattr(p, "data", p.data.view(torch.float16)),
+    "state": lambda p, state: state.update(state1=state["state1"].flip(0)),
+    "count": lambda p, state: state.update(step=50),
+    "override": lambda p, state: optim.GlobalOptimManager.get_instance().override_config(p, "lr", 0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_step_notices_what_changed_since_the_last(change):
+    ps = parameters((64, 64), (64, 64), dtype=torch.bfloat16)
+    optimizer = train(optim.Adam8bit(ps, lr=0.1), 2)
+    CHANGES[change](ps[1], optimizer.state[ps[1]])
+    twin = copy.deepcopy(optimizer)
+    qs = twin.param_groups[0]["params"]
+    if change == "override":
+        CHANGES[change](qs[1], None)
+    for each in (optimizer, twin):
+        for p in each.param_groups[0]["params"]:
+            p.grad, p.grad_dtype = None, p.dtype
+        train(each, 1, 2)
+    assert_same(ps, qs)
+
+
+def test_a_step_keeps_no_gradient_alive():
+    optimizer = train(optim.Adam8bit(ps := parameters((4096,))), 2)
+    gradient = weakref.ref(ps[0].grad)
+    optimizer.zero_grad()
+    assert gradient() is None
+
+
 def test_channels_last_stays_so():
     (plain,) = parameters((16, 32, 3, 3))
     p = torch.nn.Parameter(plain.detach().contiguous(memory_format=torch.channels_last))

@@ -64,7 +64,12 @@ def test_each_code_is_the_nearest_and_ties_go_down(backend, kind):
 @pytest.mark.parametrize("shape", ["linear", "crowded", "wide", "shuffled"])
 def test_custom_tables(backend, shape):
     table = torch.linspace(-1, 1, 256)
-    table = {"linear": table, "crowded": 0.5 + table / 1e3, "wide": 2.55 * table + 0.01, "shuffled": table[torch.randperm(256)]}[shape]
+    table = {
+        "linear": table,
+        "crowded": 0.5 + table / 1e3,
+        "wide": 2.55 * table + 0.01,
+        "shuffled": table[torch.randperm(256)],
+    }[shape]
     x = torch.cat([randn(3000).tanh(), 0.5 + randn(1000) / 1e3, torch.ones(1, device=DEVICE)])
     decoded = matches_reference(x, "8bit", 4096, code=table)[2]
     assert ((decoded - x).abs() <= (table.to(DEVICE) - x[:, None]).abs().amin(1) + 1e-6).all()

@@ -31,7 +31,7 @@ def test_a_step_on_many_tensors_matches_the_reference(backend, family, bits, dty
     torch.testing.assert_close(got[0], want[0], rtol=2 * torch.finfo(dtype).eps, atol=2e-8)
 
 
-def test_more_tensors_than_one_launch_takes(backend):
+def test_each_of_many_tensors_gets_its_own_clip(backend):
     shapes = [(16 * (1 + i % 5),) for i in range(35)]
     together, apart = parameters(*shapes), parameters(*shapes)
     train(optim.LAMB8bit(together, min_8bit_size=0, max_unorm=0.1), 1)

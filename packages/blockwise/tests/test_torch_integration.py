@@ -8,15 +8,16 @@ import torch
 from helpers import DEVICE, assert_near, assert_same, gpu_only, parameters, randint8, randn, train
 from qkit_blockwise._quantize import coded_4bit
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 OPS = torch.ops.qkit_blockwise
 
 
 def test_opcheck():
-    x, bias, offsets = (
+    x, bias, counts = (
         randn(5, 64).requires_grad_(),
         randn(2, 8).requires_grad_(),
-        torch.tensor([0, 2, 4], device=DEVICE),
+        torch.tensor([2, 1], device=DEVICE),
     )
     stack = coded_4bit("B", *qb.quantize_nf4(randn(2, 8, 64), compress_statistics=True), False)
     dense, w = coded_4bit("B", *qb.quantize_nf4(randn(8, 64)), False), randint8(8, 64)
@@ -36,8 +37,8 @@ def test_opcheck():
         (OPS.table, (x.detach(), "nf4")),
         (OPS.encode, (x.detach(), None, "nf4", 64)),
         (OPS.decode, (*stack, torch.float16)),
-        (OPS.matmul_4bit, (x, None, None, None, False, *dense)),
-        (OPS.matmul_4bit, (x, bias, offsets, offsets.repeat(2), False, *stack)),
+        (OPS.matmul_4bit, (x, None, None, None, 1, False, *dense)),
+        (OPS.matmul_4bit, (x, bias, counts, counts.repeat(2), 2, False, *stack)),
         (OPS.int8_matmul, (w, w)),
         (OPS.int8_quantize, (x.detach(), 2.0)),
         (OPS.int8_linear, (x, w, randn(8), None, 2.0)),
@@ -46,14 +47,14 @@ def test_opcheck():
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
-def everything(x, w, offsets):
+def everything(x, w, counts):
     packed, state = qb.quantize_nf4(w, compress_statistics=True, quant_storage=torch.bfloat16)
     codes, scales, _ = qb.int8_vectorwise_quant(w)
     return (
         qb.dequantize_blockwise(*qb.quantize_blockwise(x, blocksize=64)),
         qb.dequantize_4bit(packed, state),
         qb.matmul_4bit(x, packed.t(), state),
-        qb.grouped_matmul_4bit(x, *qb.quantize_fp4(w.view(2, 16, 64)), offsets),
+        qb.grouped_matmul_4bit(x, *qb.quantize_fp4(w.view(2, 16, 64)), counts),
         qb.int8_linear_matmul(codes, codes),
         qb.int8_linear(x, codes, scales, threshold=2.0),
     )
@@ -63,7 +64,7 @@ def inputs(rows=5):
     return (
         randn(rows, 64, dtype=torch.bfloat16),
         randn(32, 64, dtype=torch.bfloat16),
-        torch.tensor([0, 2, 5], device=DEVICE),
+        torch.tensor([2, 3], device=DEVICE),
     )
 
 
@@ -108,6 +109,13 @@ def test_a_compiled_training_step_may_call_the_classes():
     assert counter.frame_count == 1
 
 
+def test_tracers_see_the_op_though_eager_calls_skip_the_dispatcher():
+    (packed, state), x = qb.quantize_nf4(randn(8, 64)), randn(2, 64)
+    graph = make_fx(lambda x: qb.matmul_4bit(x, packed, state))(x)
+    assert_same(graph(2 * x), qb.matmul_4bit(2 * x, packed, state))
+    assert qb.matmul_4bit(x.to("meta"), packed.to("meta"), state.to("meta")).shape == (2, 8)
+
+
 def test_autocast_and_inference_mode_change_nothing():
     arguments = randn(130, 64), *inputs()[1:]
     with torch.autocast(DEVICE), torch.inference_mode():
@@ -142,9 +150,9 @@ def no_host_sync():
 
 @gpu_only
 def test_a_cuda_graph_replays_on_new_data():
-    def run(x, w, offsets, p, lr, m, v):
+    def run(x, w, counts, p, lr, m, v):
         adam_step(p, x.float(), m, v, 3, lr)
-        return *everything(x, w, offsets), p, m, v
+        return *everything(x, w, counts), p, m, v
 
     def fresh():
         return [*inputs(), randn(5, 64), randn().abs(), randn(5, 64), randn(5, 64).abs()]

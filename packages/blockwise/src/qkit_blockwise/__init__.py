@@ -1,4 +1,4 @@
-"""Blockwise 8-bit, NF4, FP4 and int8 operations and low-bit optimizers, under the names that bitsandbytes gives them."""
+"""Blockwise 8-bit, NF4, FP4 and int8 operations and low-bit optimizers, under bitsandbytes' names."""
 
 from . import functional, optim, reference
 from ._checks import SlowPathWarning

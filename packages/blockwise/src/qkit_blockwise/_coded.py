@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,11 @@ SCHEMA = (
     "Tensor codes, Tensor table, Tensor absmax, Tensor? nested_absmax, Tensor? nested_table, Tensor? offset, "
     "SymInt[] shape, int blocksize, int nested_blocksize, bool low_first"
 )
-_FLOAT32 = (torch.float32,)
+_FLOAT32, _UINT8 = (torch.float32,), (torch.uint8,)
 
 
 class Coded(NamedTuple):
-    """Codes of 8 bits if `table` has 256 entries, and of 4 bits if it has 16. Scales are nested if there is an offset."""
+    """8-bit codes if `table` has 256 entries, and 4-bit ones if it has 16. Scales are nested if there is an offset."""
 
     codes: Tensor
     table: Tensor
@@ -45,24 +45,22 @@ class Coded(NamedTuple):
 
     def checked(self, device: torch.device) -> "Coded":
         """The same with contiguous tensors, once it is certain that no kernel can read past one."""
-        check_tensor("quant_state.code", self.table, _FLOAT32, device, count=1 << self.bits)
-        if self.bits == 4:
-            check_choice("quant_state.blocksize", self.blocksize, BLOCKSIZES_4BIT)
-        check_int("quant_state.blocksize", self.blocksize, 1)
-        check_int("each size in quant_state.shape", min(self.shape, default=0), 0)
-        check_tensor("the codes", self.codes, (torch.uint8,), device)
-        if self.codes.numel() != (size := -(-self.size * self.bits // 8)):
-            raise ValueError(
-                f"quant_state.shape {list(self.shape)} needs {size} bytes of codes, got {self.codes.numel()}"
-            )
-        blocks = -(-self.size // self.blocksize)
-        nested = any(tensor is not None for tensor in self.tensors[3:])
-        check_tensor("quant_state.absmax", self.absmax, (torch.uint8,) if nested else _FLOAT32, device, count=blocks)
+        codes, table, absmax, nested_absmax, nested_table, offset, shape, blocksize, nested_blocksize, _ = self
+        bits, size = self.bits, self.size
+        check_tensor("quant_state.code", table, _FLOAT32, device, count=1 << bits)
+        if bits == 4:
+            check_choice("quant_state.blocksize", blocksize, BLOCKSIZES_4BIT)
+        check_int("quant_state.blocksize", blocksize, 1)
+        check_int("each size in quant_state.shape", min(shape) if shape else 0, 0)
+        check_tensor("the codes", codes, _UINT8, device)
+        if codes.numel() != (needed := -(-size * bits // 8)):
+            raise ValueError(f"quant_state.shape {list(shape)} needs {needed} bytes of codes, got {codes.numel()}")
+        blocks, nested = -(-size // blocksize), not (nested_absmax is nested_table is offset is None)
+        check_tensor("quant_state.absmax", absmax, _UINT8 if nested else _FLOAT32, device, count=blocks)
         if nested:
-            check_int("quant_state.state2.blocksize", self.nested_blocksize, 1)
-            groups = -(-blocks // self.nested_blocksize)
-            check_tensor("quant_state.state2.absmax", self.nested_absmax, _FLOAT32, device, count=groups)
-            check_tensor("quant_state.state2.code", self.nested_table, _FLOAT32, device, count=256)
-            check_tensor("quant_state.offset", self.offset, _FLOAT32, device, count=1)
-        fields: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in self.tensors]
-        return Coded(*fields, *self[6:])
+            check_int("quant_state.state2.blocksize", nested_blocksize, 1)
+            groups = -(-blocks // nested_blocksize)
+            check_tensor("quant_state.state2.absmax", nested_absmax, _FLOAT32, device, count=groups)
+            check_tensor("quant_state.state2.code", nested_table, _FLOAT32, device, count=256)
+            check_tensor("quant_state.offset", offset, _FLOAT32, device, count=1)
+        return Coded._make([tensor if tensor is None else tensor.contiguous() for tensor in self[:6]] + [*self[6:]])

@@ -100,8 +100,8 @@ def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None, dtype: t
 def int8_vectorwise_quant(A: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
     """int8 codes in A's shape, the scale of each row, and the columns that hold a magnitude of `threshold` or more.
 
-    Those columns get code 0, and their outliers do not count towards a scale. Listing them synchronises with a GPU, which
-    `int8_linear` does not. With `threshold=0` there is no list.
+    Those columns get code 0, and their outliers do not count towards a scale. Listing them synchronises with a GPU,
+    which `int8_linear` does not. With `threshold=0` there is no list.
     """
     check_tensor("A", A, FLOATS)
     _check_threshold(threshold)
@@ -161,8 +161,8 @@ def int8_double_quant(
 def int8_linear(A: Tensor, B: Tensor, stats: Tensor, bias: Tensor | None = None, *, threshold: float = 0.0) -> Tensor:
     """LLM.int8's A Wᵀ + bias in A's dtype, where B and `stats` are `int8_vectorwise_quant` of W [out, in].
 
-    A is rounded to float16 and quantized by row. Its outlier columns meet the decoded W instead; they are kept as a mask,
-    so shapes are fixed and nothing synchronises. Gradients reach A, through the decoded W, and bias.
+    A is rounded to float16 and quantized by row. Its outlier columns meet the decoded W instead; they are kept as a
+    mask, so shapes are fixed and nothing synchronises. Gradients reach A, through the decoded W, and bias.
     """
     check_tensor("A", A, FLOATS)
     check_tensor("B", B, (torch.int8,))

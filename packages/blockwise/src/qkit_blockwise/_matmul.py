@@ -7,16 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checks import FLOATS, check_choice, check_tensor, deliver
+from ._checks import FLOATS, check_choice, check_int, check_tensor, deliver
 from ._coded import SCHEMA, Coded
-from ._ops import operation
+from ._ops import KERNELS, operation, unobserved
 from ._quant_state import QuantState
 from ._quantize import coded_4bit
 
 _INDICES = (torch.int32, torch.int64)
 
 
-def _empty_product(x: Tensor, bias: Any, offsets: Any, gather: Tensor | None, transposed: bool, *weight: Any) -> Tensor:
+def _empty_product(
+    x: Tensor, bias: Any, counts: Any, gather: Tensor | None, top_k: int, transposed: bool, *weight: Any
+) -> Tensor:
     return x.new_empty((x if gather is None else gather).shape[0], Coded(*weight).shape[-1 if transposed else -2])
 
 
@@ -30,58 +32,76 @@ def _check_sizes(x: Tensor, w: Coded, grouped: bool, transposed: bool) -> None:
         )
 
 
+def _check_rows(x: Tensor, experts: int, counts: Tensor, gather: Tensor | None, top_k: int) -> None:
+    check_tensor("counts", counts, _INDICES, x.device, shape=(experts,))
+    check_int("top_k", top_k, 1)
+    if gather is not None:
+        check_tensor("gather", gather, _INDICES, x.device, shape=(gather.numel(),))
+    elif top_k != 1:
+        raise ValueError(f"top_k must be 1 without gather, got {top_k}")
+    if not x.is_cpu:  # a GPU does not wait to look
+        return
+    sizes, rows = counts.tolist(), len(x if gather is None else gather)
+    if min(sizes, default=0) < 0 or sum(sizes) > rows:
+        raise ValueError(f"counts must be at least 0 and add up to at most {rows} rows, got {sizes}")
+    if gather is not None and sum(sizes):
+        for index in map(int, gather[: sum(sizes)].aminmax()):
+            if not 0 <= index < len(x) * top_k:
+                raise ValueError(
+                    f"gather must be at least 0 and below {len(x) * top_k} in the counted rows, got {index}"
+                )
+
+
 @operation(
     "matmul_4bit",
-    f"(Tensor x, Tensor? bias, Tensor? offsets, Tensor? gather, bool transposed, {SCHEMA}) -> Tensor",
+    f"(Tensor x, Tensor? bias, Tensor? counts, Tensor? gather, int top_k, bool transposed, {SCHEMA}) -> Tensor",
     _empty_product,
 )
 def product(
     forms: ModuleType,
     x: Tensor,
     bias: Tensor | None,
-    offsets: Tensor | None,
+    counts: Tensor | None,
     gather: Tensor | None,
+    top_k: int,
     transposed: bool,
     *weight: Any,
 ) -> Tensor:
-    """x Wᵀ + bias, or x W if `transposed`; with `offsets`, expert by expert."""
-    w, device = Coded(*weight).checked(x.device), x.device
+    """x Wᵀ + bias, or x W if `transposed`; with `counts`, expert by expert."""
+    w = Coded(*weight).checked(x.device)
     check_tensor("A", x, FLOATS)
     check_choice("the number of A's dimensions", x.dim(), (2,))
     check_choice("the bits of a code", w.bits, (4,))
-    _check_sizes(x, w, offsets is not None, transposed)
+    _check_sizes(x, w, counts is not None, transposed)
     if bias is not None:
-        check_tensor("bias", bias, (x.dtype,), device, shape=(*w.shape[:-2], w.shape[-1 if transposed else -2]))
+        check_tensor("bias", bias, (x.dtype,), x.device, shape=(*w.shape[:-2], w.shape[-1 if transposed else -2]))
         bias = bias.contiguous()
-    if offsets is not None:
-        check_tensor("offsets", offsets, _INDICES, device, shape=(w.shape[0] + 1,))
-    if gather is not None:
-        check_tensor("offsets", offsets, _INDICES)
-        check_tensor("gather", gather, _INDICES, device, shape=(gather.numel(),))
-        gather = gather.contiguous()
-    if w.size == 0 or x.numel() == 0 or (gather is not None and gather.numel() == 0):
-        return _without_products(_empty_product(x, bias, offsets, gather, transposed, *w), bias, offsets)
-    if offsets is None:
+    if counts is not None:
+        _check_rows(x, w.shape[0], counts, gather, top_k)
+    elif gather is not None:
+        raise ValueError("gather needs counts, got None")
+    if w.size == 0 or (x if gather is None else gather).shape[0] == 0:
+        return _without_products(_empty_product(x, bias, counts, gather, top_k, transposed, *w), bias, counts)
+    if counts is None:
         return forms.matmul_4bit(x.contiguous(), w, bias, transposed)
-    if offsets.is_cpu and (bounds := [0, *offsets.tolist(), len(x if gather is None else gather)]) != sorted(bounds):
-        raise ValueError(f"offsets must ascend, from 0 or more to at most {bounds[-1]} rows, got {bounds[1:-1]}")
-    return forms.grouped_matmul_4bit(x.contiguous(), w, offsets.contiguous(), gather, bias, transposed)
+    gather = None if gather is None else gather.contiguous()
+    return forms.grouped_matmul_4bit(x.contiguous(), w, counts.contiguous(), gather, top_k, bias, transposed)
 
 
-def _expert_of_each_row(offsets: Tensor, rows: int) -> Tensor:
-    """Counted from 1. Rows before the first expert get 0, and those after the last one more than it."""
-    return torch.searchsorted(offsets.contiguous(), torch.arange(rows, device=offsets.device), right=True)
+def _expert_of_each_row(counts: Tensor, rows: int) -> Tensor:
+    """Rows after the last expert get one more than it."""
+    return torch.searchsorted(counts.clamp(min=0).cumsum(0), torch.arange(rows, device=counts.device), right=True)
 
 
-def _without_products(y: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
+def _without_products(y: Tensor, bias: Tensor | None, counts: Tensor | None) -> Tensor:
     if bias is None:
         return y.zero_()
-    return y.copy_(bias if offsets is None else F.pad(bias, (0, 0, 1, 1))[_expert_of_each_row(offsets, len(y))])
+    return y.copy_(bias if counts is None else F.pad(bias, (0, 0, 0, 1))[_expert_of_each_row(counts, len(y))])
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, _, offsets, gather, ctx.transposed, *weight = inputs
-    ctx.save_for_backward(offsets, gather, *weight[:6])
+    x, _, counts, gather, ctx.top_k, ctx.transposed, *weight = inputs
+    ctx.save_for_backward(counts, gather, *weight[:6])
     ctx.layout, ctx.x_rows = weight[6:], x.shape[0]
 
 
@@ -93,31 +113,43 @@ def _sum_by(index: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    offsets, gather, *tensors = ctx.saved_tensors
+    counts, gather, *tensors = ctx.saved_tensors
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
-        grad_x = product(grad, None, offsets, None, not ctx.transposed, *tensors, *ctx.layout)
+        grad_x = product(grad, None, counts, None, 1, not ctx.transposed, *tensors, *ctx.layout)
         if gather is not None:
-            grad_x = _sum_by(gather, grad_x, ctx.x_rows)
-    if ctx.needs_input_grad[1] and offsets is None:
+            grad_x = _sum_by(gather // ctx.top_k, grad_x, ctx.x_rows)
+    if ctx.needs_input_grad[1] and counts is None:
         grad_bias = grad.sum(0)
     elif ctx.needs_input_grad[1]:
-        grad_bias = _sum_by(_expert_of_each_row(offsets, grad.shape[0]) - 1, grad, offsets.shape[0] - 1)
-    return grad_x, grad_bias, *[None] * 13
+        grad_bias = _sum_by(_expert_of_each_row(counts, grad.shape[0]), grad, counts.shape[0])
+    return grad_x, grad_bias, *[None] * 14
 
 
 torch.library.register_autograd(product, _backward, setup_context=_keep)
 
 
-def _operands(
-    A: Tensor, B: Tensor, state: QuantState, bias: Tensor | None, low_first: bool, grouped: bool
-) -> tuple[Coded, Tensor | None]:
+def _multiply(
+    A: Tensor,
+    B: Tensor,
+    state: QuantState,
+    bias: Tensor | None,
+    low_first: bool,
+    counts: Tensor | None = None,
+    gather: Tensor | None = None,
+    top_k: int = 1,
+) -> Tensor:
     check_tensor("A", A, FLOATS)
     w = coded_4bit("B", B, state, low_first)
-    _check_sizes(A, w, grouped, False)
+    _check_sizes(A, w, counts is not None, False)
     if bias is not None:
         check_tensor("bias", bias, FLOATS)
-    return w, None if bias is None else bias.to(A.dtype)
+        bias = bias.to(A.dtype)
+    run = KERNELS["matmul_4bit"] if unobserved(A, bias, counts, gather, w.codes, w.absmax) else product
+    if A.dim() == 2 or counts is not None:
+        return run(A, bias, counts, gather, top_k, False, *w)
+    y = run(A.flatten(0, -2) if A.dim() > 1 else A[None], bias, None, None, 1, False, *w)
+    return y.view(*A.shape[:-1], y.shape[1])
 
 
 def matmul_4bit(
@@ -133,9 +165,8 @@ def matmul_4bit(
 
     `quant_state.code` may be any 16 values. Gradients reach A and bias.
     """
-    w, bias = _operands(A, B, quant_state, bias, low_nibble_first, False)
-    y = product(A.flatten(0, -2) if A.dim() > 1 else A[None], bias, None, None, False, *w)
-    return deliver(("out", out, y if A.dim() == 2 else y.view(*A.shape[:-1], y.shape[1])))[0]
+    y = _multiply(A, B, quant_state, bias, low_nibble_first)
+    return y if out is None else deliver(("out", out, y))[0]
 
 
 def gemv_4bit(
@@ -158,18 +189,20 @@ def grouped_matmul_4bit(
     A: Tensor,
     B: Tensor,
     quant_state: QuantState,
-    offsets: Tensor,
+    counts: Tensor,
     *,
     gather: Tensor | None = None,
+    top_k: int = 1,
     bias: Tensor | None = None,
     low_nibble_first: bool = False,
 ) -> Tensor:
-    """Rows sorted by expert, each times its expert's weight. B holds the codes of a stack W [experts, out, in].
+    """For rows sorted by expert, row i is `W[e] @ A[gather[i] // top_k] + bias[e]`. Gradients reach A and bias.
 
-    Rows `offsets[e]` up to `offsets[e + 1]` of the result are `A[rows] @ W[e].T + bias[e]`, and all others are 0.
-    `offsets` must ascend; only on the CPU is that checked. With `gather`, row i takes `A[gather[i]]` instead, or zeros if
-    that index is negative or too large. Gradients reach A and bias.
+    B holds the codes of a stack W [experts, out, in], and `counts` says how many rows each expert has. Rows past their
+    sum are 0. Without `gather` the rows are those of A. The CPU refuses counts and indices that are out of range. A GPU
+    does not wait to look: it cuts the counts to the rows there are, and gives NaN for a row whose index is outside A.
     """
-    w, bias = _operands(A, B, quant_state, bias, low_nibble_first, True)
-    check_tensor("offsets", offsets, _INDICES)
-    return product(A, bias, offsets, gather, False, *w)
+    check_tensor("counts", counts, _INDICES)
+    if gather is not None:
+        check_tensor("gather", gather, _INDICES)
+    return _multiply(A, B, quant_state, bias, low_nibble_first, counts, gather, top_k)

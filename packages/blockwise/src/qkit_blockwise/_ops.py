@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ._checks import warn_slow
 from ._cpu.library import library
@@ -34,12 +35,14 @@ def _gpu_forms() -> ModuleType:
 
 
 FORMS: dict[str, Callable[[], ModuleType]] = {"cpu": _cpu_forms, "cuda": _gpu_forms}
+KERNELS: dict[str, Callable[..., Any]] = {}  # what the dispatcher calls for each op
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def forms_for(device: torch.device) -> ModuleType:
-    if device.type in FORMS:
-        return FORMS[device.type]()
-    warn_slow(f"qkit-blockwise has no kernels for {device.type} devices, and uses its slow PyTorch references")
+def forms_for(kind: str) -> ModuleType:
+    if kind in FORMS:
+        return FORMS[kind]()
+    warn_slow(f"qkit-blockwise has no kernels for {kind} devices, and uses its slow PyTorch references")
     return _module(".reference")
 
 
@@ -51,16 +54,39 @@ def operation(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[Cal
 
     def register(run: Callable[..., Any]) -> Any:
         def dispatch(*arguments: Any) -> Any:
-            device = arguments[0].device
-            if device.type in FORMS and torch.is_autocast_enabled(device.type):
-                with torch.autocast(device.type, enabled=False):  # it would lower the precision of products inside
-                    return run(forms_for(device), *arguments)
-            return run(forms_for(device), *arguments)
+            kind = arguments[0].device.type
+            if kind in FORMS and torch.is_autocast_enabled(kind):
+                with torch.autocast(kind, enabled=False):  # it would lower the precision of products inside
+                    return run(forms_for(kind), *arguments)
+            return run(forms_for(kind), *arguments)
 
         qualified = f"qkit_blockwise::{name}"
         torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
         torch.library.impl(qualified, "default", dispatch)
         torch.library.register_fake(qualified, fake)
+        KERNELS[name] = dispatch
         return getattr(torch.ops.qkit_blockwise, name).default
 
     return register
+
+
+def unobserved(*tensors: Tensor | None) -> bool:
+    """Whether the dispatcher would do nothing for these but call the kernel: no gradient, tracing, mode or subclass.
+
+    It takes longer over that than a GPU takes to multiply a vector by a 4-bit matrix.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN or tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    state = torch._C
+    return not (
+        state._len_torch_dispatch_stack()
+        or state._is_torch_function_mode_enabled()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )

@@ -132,8 +132,7 @@ def coded(codes: Tensor, state: QuantState, table: Tensor, shape: Sequence[int],
         raise ValueError("quant_state.blocksize must be an integer, got None")
     if not isinstance(state.absmax, Tensor):
         raise TypeError(f"quant_state.absmax must be a tensor, got {type(state.absmax).__name__}")
-    fields = codes, table.detach(), state.absmax.detach()
-    if (inner := state.state2) is None:
-        return Coded(*fields, None, None, state.offset, list(shape), state.blocksize, 256, low_first)
-    nested = inner.absmax, inner.code, state.offset
-    return Coded(*fields, *nested, list(shape), state.blocksize, inner.blocksize or 0, low_first)
+    table, absmax = (tensor.detach() if tensor.requires_grad else tensor for tensor in (table, state.absmax))
+    inner = state.state2
+    scales, code, blocksize = (None, None, 256) if inner is None else (inner.absmax, inner.code, inner.blocksize or 0)
+    return Coded(codes, table, absmax, scales, code, state.offset, list(shape), state.blocksize, blocksize, low_first)

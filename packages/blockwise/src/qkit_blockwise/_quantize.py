@@ -159,8 +159,6 @@ def coded_4bit(name: str, packed: Tensor, state: QuantState, low_first: bool) ->
     if getattr(state, "shape", None) is None or not hasattr(state, "absmax"):
         raise TypeError(f"quant_state must be a QuantState with a shape, as from quantize_4bit, got {state!r:.100}")
     assert state.shape is not None
-    if packed.dim() == 2 and packed.shape[0] == 1:
-        packed = packed.t()
     if packed.dtype != torch.uint8:
         packed = packed.detach().flatten().contiguous().view(torch.uint8)
     if (table := state.code) is None:

@@ -1,9 +1,11 @@
 """An optimizer step as kernels see it: one of five rules, its coefficients, and the tensors it applies to."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 BLOCK = 256  # values that share a scale in an 8-bit state
@@ -94,44 +96,49 @@ class Settings(NamedTuple):
         return Coefficients(*map(float, numbers))
 
 
-class Slot(NamedTuple):
-    """A parameter, its gradient and its states. These are codes if they have scales, and otherwise float32."""
+class Slots(NamedTuple):
+    """Parameters, their gradients and their states, as lists of one length; None for what the rule or bit width lacks.
 
-    p: Tensor
-    g: Tensor
-    state1: Tensor  # m, or the v of RMS. For ADEMAMIX m and then slow, each with scales of its own
-    state2: Tensor | None
-    absmax1: Tensor | None
-    absmax2: Tensor | None
-    seed: int  # of stochastic rounding
+    States are codes if they have scales, and otherwise float32.
+    """
+
+    p: list[Tensor]
+    g: list[Tensor]
+    state1: list[Tensor]  # m, or the v of RMS. For ADEMAMIX m and then slow, each with scales of its own
+    state2: list[Tensor] | None
+    absmax1: list[Tensor] | None
+    absmax2: list[Tensor] | None
+    seeds: list[int] | None  # of stochastic rounding
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Slots":
+        return Slots._make([*(column and list(map(function, column)) for column in self[:6]), self.seeds])
+
+    def chosen(self, flags: Sequence[object]) -> "Slots":
+        return Slots._make(column and list(itertools.compress(column, flags)) for column in self)
+
+    def table(self) -> np.ndarray:
+        """Nine integers a slot, as kernels read them: six addresses and the count. `Batch.tiled` adds the last two."""
+        table = np.zeros((len(self.p), 9), np.int64)
+        for i, column in enumerate(self[:6]):
+            table[:, i] = list(map(Tensor.data_ptr, column)) if column else 0
+        table[:, 6] = list(map(Tensor.numel, self.p))
+        return table
 
 
 class Batch(NamedTuple):
-    """Slots that share a device, dtypes and bit width. Their tensors are contiguous and not empty."""
+    """A step on slots that share a device and dtypes. Their tensors are contiguous and not empty."""
 
     rule: int
     coefficients: Coefficients
     lr: float | Tensor
     skip_zeros: bool
-    stochastic: bool
-    slots: Sequence[Slot]
+    slots: Slots
+    table: np.ndarray | None = None  # `slots.table()` of an earlier step, if only the gradients can have moved since
 
-    def addresses(self, tile: int) -> tuple[list[int], int]:
-        """Nine integers a slot (six addresses, the count, the seed, its first tile), and the count of all tiles."""
-        rows: list[int] = []
-        tiles = 0
-        for p, g, state1, state2, absmax1, absmax2, seed in self.slots:
-            count = p.numel()
-            rows += (
-                p.data_ptr(),
-                g.data_ptr(),
-                state1.data_ptr(),
-                0 if state2 is None else state2.data_ptr(),
-                0 if absmax1 is None else absmax1.data_ptr(),
-                0 if absmax2 is None else absmax2.data_ptr(),
-                count,
-                seed,
-                tiles,
-            )
-            tiles -= -count // tile
-        return rows, tiles
+    def tiled(self, tile: int) -> tuple[np.ndarray, int]:
+        """The table with each slot's seed and first tile, and the count of all tiles."""
+        table = self.slots.table() if self.table is None else self.table.copy()
+        table[:, 1], table[:, 7] = list(map(Tensor.data_ptr, self.slots.g)), self.slots.seeds or 0
+        ends = (-(-table[:, 6] // tile)).cumsum()
+        table[1:, 8] = ends[:-1]
+        return table, int(ends[-1])

@@ -1,6 +1,7 @@
 """Checks the tensors of an optimizer step and runs it. The classes and the functions both come through here."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ._checks import FLOATS, check_tensor
 from ._ops import forms_for
-from ._rules import ADAM, ADEMAMIX, BLOCK, Batch, Slot
+from ._rules import ADEMAMIX, BLOCK, Batch, Slots
 from ._tables import builtin
 
 _CHECKED_TABLES = WeakTensorKeyDictionary()
@@ -32,67 +33,65 @@ def check_table(name: str, table: Tensor | None, kind: str) -> None:
         _CHECKED_TABLES[table] = mark
 
 
-def check_slot(rule: int, slot: Slot) -> bool:
-    """Raises unless the tensors fit each other, and tells whether all are contiguous. Runs per tensor and step."""
-    p, g, state1, state2, absmax1, absmax2, _ = slot
-    device, count = p.device, p.numel()
-    if p.dtype not in FLOATS or g.dtype not in FLOATS or g.is_sparse or g.shape != p.shape or g.device != device:
-        check_tensor("a parameter", p, FLOATS)
-        check_tensor("a gradient", g, FLOATS, device, shape=p.shape)
-    halves, blocks = 1 + (rule == ADEMAMIX), -(-count // BLOCK)
-    second, coded = rule in (ADAM, ADEMAMIX), absmax1 is not None
-    stored = torch.uint8 if coded else torch.float32
-    contiguous = p.is_contiguous() and g.is_contiguous()
-    for name, tensor, wanted, dtype, size in (
-        ("state1", state1, True, stored, halves * count),
-        ("state2", state2, second, stored, count),
-        ("absmax1", absmax1, coded, torch.float32, halves * blocks),
-        ("absmax2", absmax2, coded and second, torch.float32, blocks),
-    ):
-        if wanted:
-            if tensor is None or tensor.dtype is not dtype or tensor.numel() != size or tensor.device != device:
-                check_tensor(name, tensor, (dtype,), device, count=size)
-            contiguous = contiguous and tensor is not None and tensor.is_contiguous()
-        elif tensor is not None:
+def check_slots(rule: int, slots: Slots) -> bool:
+    """Raises unless the tensors fit each other, and tells whether all are contiguous."""
+    coded, second, halves = slots.absmax1 is not None, rule <= ADEMAMIX, 1 + (rule == ADEMAMIX)
+    for name, wanted in ("state2", second), ("absmax2", coded and second):
+        if getattr(slots, name) is not None and not wanted:
             raise ValueError(f"{name} must be None for this rule and bit width, got a tensor")
-    return contiguous
+    stored, nothing = (torch.uint8 if coded else torch.float32,), [None] * len(slots.p)
+    columns: list[Any] = [column or nothing for column in slots[:6]]
+    for p, g, state1, state2, absmax1, absmax2 in zip(*columns, strict=True):
+        check_tensor("a parameter", p, FLOATS)
+        device, count, blocks = p.device, p.numel(), -(-p.numel() // BLOCK)
+        check_tensor("a gradient", g, FLOATS, device, shape=p.shape)
+        check_tensor("state1", state1, stored, device, count=halves * count)
+        if second:
+            check_tensor("state2", state2, stored, device, count=count)
+        if coded:
+            check_tensor("absmax1", absmax1, (torch.float32,), device, count=halves * blocks)
+        if coded and second:
+            check_tensor("absmax2", absmax2, (torch.float32,), device, count=blocks)
+    return all(all(map(Tensor.is_contiguous, column)) for column in slots[:6] if column)
 
 
 def run(
     batch: Batch, contiguous: bool, max_unorm: float, combine: Callable[[Tensor], None] | None = None
 ) -> Tensor | None:
-    """Steps checked slots, which may be empty or strided. If it clips, it returns Σp² and Σw² of each.
+    """Steps checked slots, which may be empty or strided. If it clips, it returns Σp² and Σw² of those not empty.
 
     `combine` adds other shards' sums to ours, in place.
     """
-    slots, device = batch.slots, batch.slots[0].p.device
+    device = batch.slots.p[0].device
+    counts = list(map(Tensor.numel, batch.slots.p)) if batch.table is None else batch.table[:, 6].tolist()
     if isinstance(batch.lr, Tensor):
         on_host = batch.lr.is_cpu or batch.lr.device != device
         batch = batch._replace(lr=float(batch.lr) if on_host else batch.lr.float())
-    live = [i for i, slot in enumerate(slots) if slot.p.numel()]
-    staged = [slots[i] if contiguous else _contiguous(slots[i]) for i in live]
-    batch, forms = batch._replace(slots=staged), forms_for(device)
+    live = batch.slots if all(counts) else batch.slots.chosen(counts)
+    batch, forms = batch._replace(slots=live if contiguous else live.mapped(Tensor.contiguous)), forms_for(device.type)
     squares = clips = None
     if max_unorm:
-        squares = torch.zeros(len(slots), 2, dtype=torch.float64, device=device)
-        if live:
-            squares[slice(None) if len(live) == len(slots) else live] = forms.step_squares(batch)
-        if combine is not None:
+        squares = forms.step_squares(batch) if live.p else torch.zeros(0, 2, dtype=torch.float64, device=device)
+        if combine is not None and all(counts):
             combine(squares)
+        elif combine is not None:
+            squares = _combined(squares, counts, combine)
         ratio = max_unorm * (squares[:, 0] / squares[:, 1]).sqrt()
         clips = torch.where((ratio < 1) & (squares[:, 0] > 0), ratio, 1).float()
-        clips = clips if len(live) == len(slots) else clips[live]
-    if live:
+    if live.p:
         forms.step(batch, clips)
-    for i, copy in () if contiguous else zip(live, staged, strict=True):
-        for field in (0, 2, 3, 4, 5):
-            if copy[field] is not slots[i][field]:
-                slots[i][field].copy_(copy[field])  # type: ignore[union-attr, arg-type]
+    for name in () if contiguous else ("p", "state1", "state2", "absmax1", "absmax2"):
+        for original, stepped in zip(getattr(live, name) or (), getattr(batch.slots, name) or (), strict=True):
+            if stepped is not original:
+                original.copy_(stepped)
     return squares
 
 
-def _contiguous(slot: Slot) -> Slot:
-    return Slot._make(field.contiguous() if isinstance(field, Tensor) else field for field in slot)
+def _combined(squares: Tensor, live: list[int], combine: Callable[[Tensor], None]) -> Tensor:
+    """A shard that is empty here need not be on other ranks, so it takes part with zeros."""
+    rows = iter(squares)
+    combine(every := torch.stack([next(rows) if held else squares.new_zeros(2) for held in live]))
+    return torch.stack([row for row, held in zip(every, live, strict=True) if held]) if len(squares) else squares
 
 
 def seed_of(step: int, index: int) -> int:

@@ -55,6 +55,21 @@ def ranking(table: Tensor) -> tuple[Tensor, Tensor]:
     return (values[:-1] + values[1:]) / 2, order
 
 
+def buckets(keys: np.ndarray, key_bits: int, shift: int, below: int = 0) -> Tensor | None:
+    """A table that counts the midpoints below a value in one lookup; None if two are too close for that.
+
+    A value's *key* is an unsigned integer that orders as it does, and `key >> shift` is its bucket. `keys` are those of
+    the midpoints. A bucket holds at most one, so its entry can be such that `(entry + key) >> shift` is the count of
+    midpoints in earlier buckets (and `below`), plus a carry exactly when the key is above the bucket's own.
+    """
+    homes, every = keys >> shift, np.arange(1 << key_bits - shift)
+    if (np.diff(homes) == 0).any():
+        return None
+    entries = (below + np.searchsorted(homes, every) - every) << shift
+    entries[homes] += ~keys & (1 << shift) - 1
+    return torch.from_numpy(entries.astype(np.int32))
+
+
 def create_dynamic_map(signed: bool = True, max_exponent_bits: int = 7, total_bits: int = 8) -> Tensor:
     """The dynamic 8-bit table: 256 ascending float32 values in [-1, 1], or in [0, 1] if not `signed`."""
     check_choice("max_exponent_bits", max_exponent_bits, (7,))

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _step
 from ._checks import FLOATS, check_choice, check_int, check_tensor
 from ._ops import operation
-from ._rules import RULES, Batch, Settings, Slot
+from ._rules import RULES, Batch, Settings, Slots
 
 
 @operation(
@@ -19,30 +19,29 @@ from ._rules import RULES, Batch, Settings, Slot
     "bool skip_zeros, int? seed) -> ()",
     lambda *arguments: None,
 )
-def update(_: ModuleType, *arguments: Any) -> None:
+def update(forms: ModuleType, *arguments: Any) -> None:
     *tensors, qmap1, qmap2, unorm_vec, lr, step, name, numbers, skip_zeros, seed = arguments
     check_choice("optimizer_name", name, RULES)
     check_int("step", step, 1)
     _step.check_lr(lr)
     settings = Settings(*numbers)
     settings.check(name)
-    slot = Slot._make((*tensors, _step.seed_of(step, seed or 0)))
-    contiguous = _step.check_slot(RULES[name], slot)
-    for label, table, scales, kind in (
-        ("qmap1", qmap1, slot.absmax1, "signed"),
-        ("qmap2", qmap2, slot.absmax2, "unsigned"),
-    ):
+    p, _, _, _, absmax1, absmax2 = tensors
+    seeds = None if seed is None else [_step.seed_of(step, seed)]
+    slots = Slots._make([*(None if tensor is None else [tensor] for tensor in tensors), seeds])
+    contiguous = _step.check_slots(RULES[name], slots)
+    for label, table, scales, kind in ("qmap1", qmap1, absmax1, "signed"), ("qmap2", qmap2, absmax2, "unsigned"):
         if scales is not None or table is not None:
             _step.check_table(label, table, kind)
     if unorm_vec is not None:
-        check_tensor("unorm_vec", unorm_vec, (torch.float32,), slot.p.device, count=1)
-    if seed is not None and slot.p.dtype != torch.bfloat16:
-        raise ValueError(f"rounding_seed needs a bfloat16 parameter, got {slot.p.dtype}")
-    batch = Batch(RULES[name], settings.coefficients(name, step), lr, skip_zeros, seed is not None, [slot])
+        check_tensor("unorm_vec", unorm_vec, (torch.float32,), p.device, count=1)
+    if seed is not None and p.dtype != torch.bfloat16:
+        raise ValueError(f"rounding_seed needs a bfloat16 parameter, got {p.dtype}")
+    batch = Batch(RULES[name], settings.coefficients(name, step), lr, skip_zeros, slots)
     squares = _step.run(batch, contiguous, settings.max_unorm)
     if unorm_vec is not None and squares is not None:
-        unorm_vec.copy_(squares[0, 1])
-    torch.autograd.graph.increment_version([t for t in (slot.p, *slot[2:6]) if isinstance(t, Tensor)])
+        unorm_vec.copy_(squares[:, 1].sum())
+    torch.autograd.graph.increment_version([tensor for tensor in (p, *tensors[2:]) if tensor is not None])
 
 
 def _update(p: Tensor, g: Tensor, *others: Tensor | None, lr: float | Tensor, rest: tuple[Any, ...]) -> None:

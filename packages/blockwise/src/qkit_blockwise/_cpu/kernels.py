@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +12,11 @@ from .. import reference
 from .._checks import FLOATS
 from .._coded import Coded
 from .._rules import Batch
-from ..reference._products import gathered
-from .library import call, supported_builds, words
+from .library import call, library, supported_builds, words
 from .search import search_for, state_tables
 
-FUSED_ROWS = 96  # with more rows of x, decoding panels for torch's matmul is faster
+FUSED_ROWS = 48  # with more rows of x, decoding panels for torch's matmul is faster
+VNNI_ROWS = 24  # with more, oneDNN is faster
 PANEL_VALUES = 1 << 22
 STEP_TILE = 4096  # kTile in step.cpp
 
@@ -74,9 +75,9 @@ def _add_by_panels(y: Tensor, x: Tensor, w: Coded, matrix: int, transposed: bool
             out.addmm_(left, right)
 
 
-def _products(x: Tensor, w: Coded, bounds: list[int], bias: Tensor | None, transposed: bool) -> Tensor:
+def _products(x: Tensor, w: Coded, bounds: list[int], rows: int, bias: Tensor | None, transposed: bool) -> Tensor:
     N, K = w.shape[-2:]
-    y = _fresh(x, len(x), K if transposed else N, dtype=torch.float32).zero_()
+    y = _fresh(x, rows, K if transposed else N, dtype=torch.float32).zero_()
     fused: list[int] = []
     for matrix, (begin, end) in enumerate(itertools.pairwise(bounds)):
         if begin == end:
@@ -93,49 +94,52 @@ def _products(x: Tensor, w: Coded, bounds: list[int], bias: Tensor | None, trans
 
 
 def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
-    return _products(x, w, [0, len(x)], bias, transposed)
+    return _products(x, w, [0, len(x)], len(x), bias, transposed)
 
 
 def grouped_matmul_4bit(
-    x: Tensor, w: Coded, offsets: Tensor, gather: Tensor | None, bias: Tensor | None, transposed: bool
+    x: Tensor, w: Coded, counts: Tensor, gather: Tensor | None, top_k: int, bias: Tensor | None, transposed: bool
 ) -> Tensor:
-    return _products(gathered(x, gather), w, offsets.tolist(), bias, transposed)
+    bounds = [0, *itertools.accumulate(counts.tolist())]
+    rows = x if gather is None else x.index_select(0, gather[: bounds[-1]] // top_k)
+    return _products(rows, w, bounds, len(x if gather is None else gather), bias, transposed)
 
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    vnni = _has("vnni") and hasattr(library(), "qkit_matmul_vnni")
     if (
-        len(a) > 2
+        vnni
+        and len(a) > VNNI_ROWS
         and min(b.shape) >= 64
-        and _has("vnni")
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
     ):
-        return torch._int_mm(
-            a, b.T
-        )  # oneDNN has VNNI and AMX. Without them its sums saturate, or torch runs plain loops
+        return torch._int_mm(a, b.T)  # without VNNI, oneDNN's sums saturate or torch runs plain loops
     sums = a.new_zeros(len(a), len(b), dtype=torch.int32)
-    for rows, out in zip(a.split(256), sums.split(256), strict=True):  # few enough to stay in the L2 cache
-        call("qkit_matmul_int8", b, *b.shape, len(rows), rows.short(), out)
+    if vnni:  # the kernel adds 128 to each weight
+        sums -= 128 * a.sum(1, keepdim=True, dtype=torch.int32)
+    for begin in range(0, len(a), 64):  # few enough rows to stay in the L2 cache
+        rows = a[begin : begin + 64].to(torch.int8 if vnni else torch.int16)
+        call("qkit_matmul_vnni" if vnni else "qkit_matmul_int8", b, *b.shape, len(rows), rows, sums[begin:])
     return sums
 
 
 int8_linear = functools.partial(reference.int8_linear, matmul=int8_matmul)
 
 
-def _step(batch: Batch, rows: list[int], tiles: int, clips: Tensor | None, squares: Tensor | None) -> None:
-    first = batch.slots[0]
-    dtypes = FLOATS.index(first.p.dtype), FLOATS.index(first.g.dtype)
-    options = words(batch.rule, *dtypes, batch.skip_zeros, batch.stochastic, *state_tables())
+def _step(batch: Batch, table: np.ndarray, tiles: int, clips: Tensor | None, squares: Tensor | None) -> None:
+    dtypes = FLOATS.index(batch.slots.p[0].dtype), FLOATS.index(batch.slots.g[0].dtype)
+    options = words(batch.rule, *dtypes, batch.skip_zeros, batch.slots.seeds is not None, *state_tables())
     coefficients = (ctypes.c_float * 13)(*batch.coefficients, float(batch.lr))
-    call("qkit_step", options, coefficients, rows, len(batch.slots), tiles, clips, squares)
+    call("qkit_step", options, coefficients, table.ctypes.data, len(table), tiles, clips, squares)
 
 
 def step_squares(batch: Batch) -> Tensor:
-    rows, tiles = batch.addresses(STEP_TILE)
-    squares = batch.slots[0].p.new_zeros(tiles, 2, dtype=torch.float64)
-    _step(batch, rows, tiles, None, squares)
-    return torch.stack([part.sum(0) for part in squares.tensor_split(rows[8::9][1:])])
+    table, tiles = batch.tiled(STEP_TILE)
+    squares = batch.slots.p[0].new_zeros(tiles, 2, dtype=torch.float64)
+    _step(batch, table, tiles, None, squares)
+    return torch.from_numpy(np.add.reduceat(squares.numpy(), table[:, 8]))
 
 
 def step(batch: Batch, clips: Tensor | None) -> None:
-    _step(batch, *batch.addresses(STEP_TILE), clips, None)
+    _step(batch, *batch.tiled(STEP_TILE), clips, None)

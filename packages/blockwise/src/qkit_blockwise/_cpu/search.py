@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._tables import builtin, ranking
+from .._tables import buckets, builtin, ranking
 
 
 class Search(NamedTuple):
@@ -17,20 +17,11 @@ class Search(NamedTuple):
 
 
 def _buckets(midpoints: np.ndarray) -> Tensor | None:
-    """A table that gives the nearest code in one lookup; None if two midpoints are too close for that.
-
-    A float's *key* is an unsigned integer that orders as it does, and the key's top 16 bits name its bucket. A bucket
-    holds at most one midpoint, so its entry can be chosen such that (entry + key) >> 16 is the count of midpoints below
-    the bucket, plus a carry exactly when the key is above that midpoint.
-    """
-    bits = (midpoints[np.isfinite(midpoints)] + np.float32(0)).view(np.int32).astype(np.int64)  # the sum turns -0 into 0
-    keys = np.where(bits < 0, ~bits, bits + 2**31)
-    homes, buckets = keys >> 16, np.arange(2**16)
-    if (np.diff(homes) == 0).any():
-        return None
-    entries = (np.isneginf(midpoints).sum() + np.searchsorted(homes, buckets) - buckets) << 16
-    entries[homes] += 0xFFFF - (keys & 0xFFFF)
-    return torch.from_numpy(entries.astype(np.int32))
+    """Over all floats: a key is the bits with the sign flipped, or with all flipped if that was set."""
+    bits = (
+        (midpoints[np.isfinite(midpoints)] + np.float32(0)).view(np.int32).astype(np.int64)
+    )  # the sum turns -0 into 0
+    return buckets(np.where(bits < 0, ~bits, bits + 2**31), 32, 16, int(np.isneginf(midpoints).sum()))
 
 
 @functools.lru_cache(maxsize=16)
@@ -41,8 +32,11 @@ def _search(table: bytes) -> Search:
     midpoints, order = ranking(torch.from_numpy(values))
     midpoints[midpoints < -1], midpoints[midpoints >= 1] = -np.inf, np.inf  # in place of clamping values to [-1, 1]
     ascending = bool((order.diff() > 0).all())
-    buckets = _buckets(midpoints.numpy()) if len(values) == 256 else None
-    return Search(midpoints, None if ascending else order.to(torch.uint8), buckets)
+    return Search(
+        midpoints,
+        None if ascending else order.to(torch.uint8),
+        _buckets(midpoints.numpy()) if len(values) == 256 else None,
+    )
 
 
 def search_for(table: Tensor) -> Search:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._checks import warn_slow
 from .._coded import Coded
 
-_ARGUMENTS = struct.Struct("11Q8i")
+_ARGUMENTS = struct.Struct("11Q9i4x")
 _C_TYPES = {None: "int", torch.int32: "int", torch.int64: "long long"}
 
 
@@ -20,24 +20,37 @@ class Tiling(NamedTuple):
     tiles: int  # of 16 rows of W
     octets: int  # of 8 rows of x
     resident: int  # blocks that must fit on one multiprocessor
-    ahead: int = 0
-    trigger: int = 2
 
 
 def choose_tiling(rows: int, N: int, experts: int, processors: int) -> Tiling:
-    """`experts` is 0 for a dense product."""
+    """As measured on an H100: the smallest blocks that all run at once. `experts` is 0 for a dense product."""
     if experts:
-        return Tiling(8, 2, 1, 3) if rows <= 4 * experts else Tiling(8, 4, 4, 1)
-    octets = 1 if rows <= 8 else 2 if rows <= 16 else 4
-    tiles = 4 if N > 32 * processors else 2 if N > 16 * processors else 1
-    return Tiling(8 if octets == 4 else 16, tiles, octets, 1)
+        return (
+            Tiling(8, 2, 1, 3)
+            if rows <= 4 * experts
+            else Tiling(4, 4, 2, 3)
+            if rows <= 16 * experts
+            else Tiling(4, 4, 4, 2)
+        )
+    tiles = N / (16 * processors)  # for each multiprocessor
+    if rows <= 8:
+        return (
+            Tiling(16, 1, 1, 2)
+            if tiles <= 1 + (rows <= 4)
+            else Tiling(16, 2, 1, 2)
+            if tiles <= 4
+            else Tiling(8, 4, 1, 2)
+        )
+    if rows <= 16:
+        return Tiling(16, 1 if tiles <= 1 else 2 if tiles <= 2 else 4, 2, 1) if tiles <= 4 else Tiling(8, 4, 2, 2)
+    return Tiling(8, 2 if tiles * -(-rows // 32) <= 2 else 4, 4, 1)
 
 
-def source(tiling: Tiling, dtype: torch.dtype, nested: bool, offsets: Any, gather: Any) -> str:
-    """The program for these dtypes of x, `offsets` and `gather`."""
+def source(tiling: Tiling, dtype: torch.dtype, nested: bool, counts: Any, gather: Any) -> str:
+    """The program for these dtypes of x, `counts` and `gather`."""
     defines = {name.upper(): value for name, value in tiling._asdict().items()}
-    defines |= {"BFLOAT": int(dtype == torch.bfloat16), "NESTED": int(nested), "GROUPED": int(offsets is not None)}
-    defines |= {"Offset": _C_TYPES[offsets], "Index": _C_TYPES[gather]}
+    defines |= {"BFLOAT": int(dtype == torch.bfloat16), "NESTED": int(nested), "GROUPED": int(counts is not None)}
+    defines |= {"Count": _C_TYPES[counts], "Index": _C_TYPES[gather]}
     text = (resources.files(__package__) / "matmul.cu").read_text("utf-8")
     return "".join(f"#define {name} {value}\n" for name, value in defines.items()) + text
 
@@ -75,29 +88,37 @@ def takes(x: Tensor, w: Coded) -> bool:
 
 
 @functools.cache
-def _kernel(index: int, arch: int, tiling: Tiling, *kinds: Any) -> Any:
+def _kernel(device: torch.device, arch: int, tiling: Tiling, *kinds: Any) -> Any:
     from . import nvrtc
 
     binary = nvrtc.build(source(tiling, *kinds), str(arch))
-    return nvrtc.Kernel(binary, "matmul", index, 32 * tiling.warps, 0, arch >= 90 and tiling.trigger > 0)
+    return nvrtc.Kernel(binary, "matmul", device.index, 32 * tiling.warps, 0, arch >= 90)
 
 
 def count_tiles(rows: int, height: int, experts: int) -> int:
-    """The most tiles that `rows` can need. The rows before and after all experts have tiles too."""
-    return min(rows, (rows + (height - 1) * (experts + 2 if experts else 1)) // height)
+    """The most tiles that `rows` can need. The rows after all experts have tiles too."""
+    return min(rows, (rows + (height - 1) * (experts + 1)) // height)
 
 
-def matmul(x: Tensor, w: Coded, bias: Tensor | None, offsets: Tensor | None, gather: Tensor | None) -> Tensor:
-    gpu = _gpu(x.device)
-    assert gpu is not None
-    (N, K), experts = w.shape[-2:], 0 if offsets is None else w.shape[0]
-    rows = (x if gather is None else gather).shape[0]
-    x, y = x.clone() if x.data_ptr() % 16 else x, x.new_empty(rows, N)
-    tiling = choose_tiling(rows, N, experts, gpu[1])
-    kinds = x.dtype, w.offset is not None, *(None if index is None else index.dtype for index in (offsets, gather))
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*w.tensors, x, bias, offsets, gather, y)]
-    shifts = w.blocksize.bit_length() - 6, min(w.nested_blocksize.bit_length() - 1, 31)
-    arguments = _ARGUMENTS.pack(*addresses, rows, x.shape[0], experts or 1, N, K // 32, *shifts, w.low_first)
+@functools.lru_cache(maxsize=1024)
+def _plan(device: torch.device, rows: int, N: int, experts: int, *kinds: Any) -> tuple[Any, int]:
+    """The kernel, and its count of blocks."""
+    arch, processors = _gpu(device) or (0, 0)
+    tiling = choose_tiling(rows, N, experts, processors)
     blocks = -(-N // (16 * tiling.tiles)) * count_tiles(rows, 8 * tiling.octets, experts)
-    _kernel(x.device.index, gpu[0], tiling, *kinds)(blocks, arguments)
+    return _kernel(device, arch, tiling, *kinds), blocks
+
+
+def matmul(
+    x: Tensor, w: Coded, bias: Tensor | None, counts: Tensor | None, gather: Tensor | None, top_k: int
+) -> Tensor:
+    (N, K), experts = w.shape[-2:], 0 if counts is None else w.shape[0]
+    rows = (x if gather is None else gather).shape[0]
+    x, y = x.clone() if x.data_ptr() % 16 else x, x.new_empty((rows, N))
+    indices = None if counts is None else counts.dtype, None if gather is None else gather.dtype
+    kernel, blocks = _plan(x.device, rows, N, experts, x.dtype, w.offset is not None, *indices)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*w[:6], x, bias, counts, gather, y)]
+    sizes = rows, min(x.shape[0] * top_k, 2**31 - 1), top_k, experts or 1, N, K // 32
+    shifts = w.blocksize.bit_length() - 6, min(w.nested_blocksize.bit_length() - 1, 31)
+    kernel(blocks, _ARGUMENTS.pack(*addresses, *sizes, *shifts, w.low_first))
     return y

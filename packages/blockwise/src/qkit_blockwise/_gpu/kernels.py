@@ -2,8 +2,9 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import triton.language as tl
@@ -11,14 +12,20 @@ from torch import Tensor
 
 from .._coded import Coded
 from .._rules import BLOCK, Batch
-from .._tables import builtin, ranking
+from .._tables import buckets, builtin, ranking
 from . import cuda_matmul, triton_codes, triton_int8, triton_matmul, triton_step
 
-# Values and warps of one program.
-ENCODE_TILE, DECODE_TILE, STEP_TILE = (4096, 4), (4096, 4), (2048, 4)
+# Values that a program holds at a time, and its warps: the fastest of those tried on an H100.
+ENCODE_TILES = {"signed": (4096, 2), "nf4": (4096, 4)}
+DECODE_TILE, STEP_TILE, STEP_LAPS = (4096, 4), (512, 2), 4
 LONGEST_BLOCK = 8192  # that registers hold
-SLOTS = 32  # tensors in one launch: a warp finds its own in one load
 FUSED_ROWS = 96  # with more rows of x, decoding all of W for cuBLAS is faster
+_HOPPER_INT8 = {
+    64: (64, 64, 256, 4, 4),
+    128: (128, 64, 256, 4, 4),
+    256: (64, 128, 128, 4, 4),
+    math.inf: (128, 128, 128, 4, 3),
+}
 _TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -40,6 +47,9 @@ def _search(table: Tensor) -> tuple[Tensor, Tensor]:
 @functools.cache
 def _builtin_search(kind: str, device: torch.device) -> tuple[Tensor, Tensor | None]:
     bounds, order = _search(builtin(kind, torch.device("cpu")))
+    if kind in ("signed", "unsigned"):  # buckets as wide as each table allows, so that a warp reads few cache lines
+        keys = bounds[bounds > 0][:-1].view(torch.int32).long().numpy()
+        bounds = cast(Tensor, buckets(keys, 31, 17 if kind == "signed" else 16))
     return bounds.to(device), order.to(device) if kind == "fp4" else None
 
 
@@ -51,7 +61,8 @@ def encode(x: Tensor, table: Tensor, blocksize: int, kind: str) -> tuple[Tensor,
     if blocksize > LONGEST_BLOCK:
         launch(triton_codes.encode_long_kernel, blocks, 8, *common, blocksize, kind, 4096)
     else:
-        (tile, warps), width = ENCODE_TILE, _power_of_two(blocksize)
+        (tile, warps), width = ENCODE_TILES.get(kind, (2048, 4)), _power_of_two(blocksize)
+        warps *= max(width // tile, 1)
         rows = max(min(tile // width, 256), 1)
         launch(triton_codes.encode_kernel, -(-blocks // rows), warps, *common, len(codes), kind, blocksize, rows, width)
     return codes, absmax
@@ -72,51 +83,58 @@ def decode(w: Coded, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def matmul_tiling(rows: int, matrices: int, run: int, dtype: torch.dtype, transposed: bool) -> tuple[int, ...]:
+    """Tile sizes along the rows of x and the rows and columns of W, warps and stages."""
+    if rows <= max(matrices, 2) and not transposed:
+        return 1, 8, 512 if run == 32 else 128, 4, 1
+    return 16 if rows <= 16 * matrices or dtype == torch.float32 else 64, 64, 64, 4, 1
+
+
 def _triton_matmul(
-    x: Tensor, w: Coded, bias: Tensor | None, offsets: Tensor | None, gather: Tensor | None, transposed: bool
+    x: Tensor, w: Coded, bias: Tensor | None, counts: Tensor | None, gather: Tensor | None, top_k: int, transposed: bool
 ) -> Tensor:
-    (N, K), experts = w.shape[-2:], 0 if offsets is None else w.shape[0]
+    (N, K), experts = w.shape[-2:], 0 if counts is None else w.shape[0]
     rows = len(x if gather is None else gather)
     y = x.new_empty(rows, K if transposed else N)
     run = math.gcd(K, 32)
-    if rows <= max(experts, 2) and not transposed:
-        tile = (1, 8, 512) if run == 32 else (1, 8, 128)
-    else:
-        tile = 16 if rows <= 16 * max(experts, 1) or x.dtype == torch.float32 else 64, 64, 64
+    *tile, warps, stages = matmul_tiling(rows, max(experts, 1), run, x.dtype, transposed)
     programs = -(-y.shape[1] // tile[2 if transposed else 1]) * cuda_matmul.count_tiles(rows, tile[0], experts)
-    tensors, sizes = (*w.tensors, x, bias, offsets, gather, y), (rows, len(x), experts, N, K)
-    constants = *_layout(w), run, transposed, max(_power_of_two(experts + 2), 32), *tile
-    launch(triton_matmul.matmul_kernel, programs, 4, *tensors, *sizes, *constants)
+    tensors, sizes = (*w.tensors, x, bias, counts, gather, y), (rows, len(x), experts, top_k, N, K)
+    constants = *_layout(w), run, transposed, max(_power_of_two(experts + 1), 32), *tile
+    launch(triton_matmul.matmul_kernel, programs, warps, *tensors, *sizes, *constants, stages=stages)
     return y
 
 
 def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
     if not transposed and len(x) <= FUSED_ROWS and cuda_matmul.takes(x, w):
-        return cuda_matmul.matmul(x, w, bias, None, None)
+        return cuda_matmul.matmul(x, w, bias, None, None, 1)
     if not transposed and len(x) <= 2:
-        return _triton_matmul(x, w, bias, None, None, False)
+        return _triton_matmul(x, w, bias, None, None, 1, False)
     weight = decode(w, x.dtype)
     return F.linear(x, weight.T if transposed else weight, bias)
 
 
 def grouped_matmul_4bit(
-    x: Tensor, w: Coded, offsets: Tensor, gather: Tensor | None, bias: Tensor | None, transposed: bool
+    x: Tensor, w: Coded, counts: Tensor, gather: Tensor | None, top_k: int, bias: Tensor | None, transposed: bool
 ) -> Tensor:
     if not transposed and cuda_matmul.takes(x, w):
-        return cuda_matmul.matmul(x, w, bias, offsets, gather)
-    return _triton_matmul(x, w, bias, offsets, gather, transposed)
+        return cuda_matmul.matmul(x, w, bias, counts, gather, top_k)
+    return _triton_matmul(x, w, bias, counts, gather, top_k, transposed)
 
 
-def int8_tiling(M: int, N: int, K: int) -> tuple[int, int, int, int, int] | None:
-    """Tile sizes along M, N and K, warps and stages; or None where cuBLAS is the faster."""
-    if M > 32 and N % 16 == 0 and K % 16 == 0:
-        return None
-    return (16 if M <= 16 else 32, 32, 256, 4, 4) if M <= 32 else (64, 64, 64, 4, 3)
+def int8_tiling(M: int, N: int, K: int, hopper: bool) -> tuple[int, int, int, int, int] | None:
+    """Tile sizes along M, N and K, warps and stages; or None where cuBLAS takes the sizes and may be the faster."""
+    if M <= 16:
+        return 16, 32, 256, 4, 4
+    tiling = next(tiling for most, tiling in _HOPPER_INT8.items() if most >= M)
+    if hopper and K % 16 == 0 and -(-M // tiling[0]) * -(-N // tiling[1]) >= 112:  # enough programs to fill it
+        return tiling
+    return None if N % 16 == K % 16 == 0 else (64, 64, 64, 4, 3)
 
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     (M, K), N = a.shape, len(b)
-    if (tiling := int8_tiling(M, N, K)) is None:
+    if (tiling := int8_tiling(M, N, K, a.is_cuda and torch.cuda.get_device_capability(a.device) == (9, 0))) is None:
         a, b = (operand.clone() if operand.data_ptr() % 16 else operand for operand in (a, b))
         return torch._int_mm(a, b.T)
     out, (*tile, warps, stages) = a.new_empty(M, N, dtype=torch.int32), tiling
@@ -147,28 +165,25 @@ def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, 
 
 
 def _step(batch: Batch, clips: Tensor | None, measure: bool) -> Tensor | None:
-    (tile, warps), first, count = STEP_TILE, batch.slots[0], len(batch.slots)
-    rows, tiles = batch.addresses(tile)
-    device = first.p.device
+    (tile, warps), first = STEP_TILE, batch.slots.p[0]
+    table, tiles = batch.tiled(tile * STEP_LAPS)
+    device, count = first.device, len(table)
     if count == 1:
-        launch(triton_step.slot_kernel, 1, 1, slots := first.p.new_empty(9, dtype=torch.int64), *rows[:8])
+        launch(triton_step.slot_kernel, 1, 1, slots := first.new_empty(9, dtype=torch.int64), *table[0, :8].tolist())
     else:  # from pinned memory, the host does not wait for the copy
-        slots = torch.tensor(rows, device="cpu", pin_memory=device.type == "cuda").to(device, non_blocking=True)
+        slots = torch.from_numpy(table)
+        slots = slots.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else slots
     tables: list[Tensor | None] = [None] * 4
-    if first.absmax1 is not None:
+    if batch.slots.absmax1 is not None:
         kinds = "signed", "unsigned"
         tables = [*(builtin(kind, device) for kind in kinds), *(_builtin_search(kind, device)[0] for kind in kinds)]
     squares = slots.new_empty(tiles, 2, dtype=torch.float64) if measure else None
     rates = (0.0, batch.lr) if isinstance(batch.lr, Tensor) else (float(batch.lr), None)
     common = tuple(batch.coefficients), *rates, clips, squares, *tables, batch.rule
-    dtypes = _TRITON_TYPES[first.p.dtype], _TRITON_TYPES[first.g.dtype]
-    constants = *dtypes, batch.skip_zeros, batch.stochastic, SLOTS if count > 1 else 1, tile // BLOCK
-    starts = [*rows[8 :: 9 * SLOTS], tiles]
-    for i, begin in enumerate(range(0, count, SLOTS)):
-        part = rows[9 * begin : 9 * (begin + SLOTS)]
-        aligned = math.gcd(16, *part[0::9], *part[1::9], *part[2::9], *part[3::9], *part[6::9]) == 16
-        where = slots, begin, len(part) // 9, starts[i]
-        launch(triton_step.step_kernel, starts[i + 1] - starts[i], warps, *where, *common, *constants, aligned)
+    dtypes = _TRITON_TYPES[first.dtype], _TRITON_TYPES[batch.slots.g[0].dtype]
+    constants = *dtypes, batch.skip_zeros, batch.slots.seeds is not None, tile // BLOCK, STEP_LAPS
+    aligned = not np.bitwise_or.reduce(table[:, [0, 1, 2, 3, 6]], None) % 16
+    launch(triton_step.step_kernel, tiles, warps, slots, count, *common, *constants, aligned)
     if squares is None:
         return None
     launch(

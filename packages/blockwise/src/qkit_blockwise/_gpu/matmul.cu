@@ -9,7 +9,7 @@
 // care about order, so the lane simply takes the same columns of x. A byte becomes two weights by one lookup in shared
 // memory, where each lane has a bank to itself. The warps' sums meet at the end in a fixed order.
 //
-// Defined by the launcher: BFLOAT, WARPS, TILES, OCTETS, RESIDENT, NESTED, GROUPED, Offset, Index.
+// Defined by the launcher: BFLOAT, WARPS, TILES, OCTETS, RESIDENT, NESTED, GROUPED, Count, Index.
 
 using u32 = unsigned;
 using i64 = long long;
@@ -20,13 +20,16 @@ struct Arguments {
   const float *table, *absmax, *nested_absmax, *nested_table, *offset;
   const uint4* x;
   const Half* bias;
-  const Offset* offsets;
+  const Count* counts;
   const Index* gather;
   Half* y;
-  int rows, x_rows, experts, N, runs, block_shift, nested_shift, low_first;  // the shifts are from runs and from blocks
+  int rows, gates, top_k, experts, N, runs, block_shift, nested_shift,
+      low_first;  // the shifts are from runs and from blocks
 };
 
 constexpr int THREADS = 32 * WARPS, HEIGHT = 16 * TILES, TOKENS = 8 * OCTETS, PITCH = HEIGHT + 4;
+// Whether a tile's registers are loaded again as soon as it is done. With four tiles that measured slower.
+constexpr bool REFILL_EARLY = TILES == 2 && OCTETS == 1;
 
 #if BFLOAT
 #define HALF "bf16"
@@ -52,7 +55,8 @@ __device__ __forceinline__ u32 times(u32 a, u32 b) {
 }
 
 __device__ __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
@@ -72,28 +76,32 @@ __device__ __forceinline__ void load_once(u32 (&to)[4], const uint4* from) {
                : "l"(from));
 }
 
-// A block's rows of x, and their expert. Rows before and after all experts count as experts -1 and `experts`.
+// A block's rows of x, and their expert. The rows after all experts count as one more.
 struct Tile {
   int expert, begin, end;
 };
 
+// The sum over this lane and those before it, cut to `most`.
+__device__ __forceinline__ u32 running_sum(u32 value, u32 most, int lane) {
+  for (int d = 1; d < 32; d *= 2) value = min(value + __shfl_up_sync(~0u, value, d) * (lane >= d), most);
+  return value;
+}
+
 __device__ __forceinline__ Tile find_tile(const Arguments& a, int tile, int lane) {
   if (!GROUPED) return {0, tile * TOKENS, a.rows};
-  const auto bound = [&](int i) { return i > a.experts ? a.rows : int(min(max(i64(a.offsets[i]), 0ll), i64(a.rows))); };
-  const int first = bound(0);
-  if (tile * TOKENS < first) return {-1, tile * TOKENS, first};
-  tile -= (first + TOKENS - 1) / TOKENS;
-  for (int base = 0; base <= a.experts; base += 32) {
-    const int begin = bound(base + lane), end = bound(base + lane + 1), tiles = (max(end - begin, 0) + TOKENS - 1) / TOKENS;
-    int through = tiles;
-    for (int d = 1; d < 32; d *= 2) through += __shfl_up_sync(~0u, through, d) * (lane >= d);
+  for (int base = 0, taken = 0; base <= a.experts; base += 32) {
+    const int left = a.rows - taken;
+    const int count = base + lane < a.experts ? min(max(i64(a.counts[base + lane]), 0ll), i64(left)) : left;
+    const int end = taken + running_sum(count, left, lane), before = __shfl_up_sync(~0u, end, 1);
+    const int begin = lane ? before : taken, tiles = (end - begin + TOKENS - 1) / TOKENS;
+    const int through = running_sum(tiles, a.rows, lane);
     if (const u32 past = __ballot_sync(~0u, through > tile)) {
       const int owner = __ffs(past) - 1, mine = begin + (tile - through + tiles) * TOKENS;
       return {base + owner, __shfl_sync(~0u, mine, owner), __shfl_sync(~0u, end, owner)};
     }
-    tile -= __shfl_sync(~0u, through, 31);
+    tile -= __shfl_sync(~0u, through, 31), taken = __shfl_sync(~0u, end, 31);
   }
-  return {-1, 0, 0};
+  return {a.experts, 0, 0};
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __grid_constant__ Arguments a) {
@@ -108,30 +116,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
 
 #if __CUDA_ARCH__ >= 900
   // This launch may begin while the one before it runs. Until that ends we may read nothing, but can warm the L2 cache.
-  const auto prefetch = [&](i64 matrix, int run) {
-    if (threadIdx.x < min(HEIGHT, a.N - first_row) && run < a.runs)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(a.codes + (matrix + first_row + threadIdx.x) * a.runs + run),
-                   "r"(16 * min(4 * WARPS, a.runs - run)));
-  };
-  if (AHEAD && !GROUPED) prefetch(0, 0);
+  if (!GROUPED && threadIdx.x < min(HEIGHT, a.N - first_row))
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(a.codes + i64(first_row + threadIdx.x) * a.runs),
+                 "r"(16 * min(4 * WARPS, a.runs)));
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (TRIGGER == 1) asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 
   const float entry = a.table[lane % 16];
   const Tile tile = find_tile(a, blockIdx.x / strips, lane);
   const int tokens = min(tile.end - tile.begin, TOKENS);
-  if (tile.expert < 0 || tile.expert >= a.experts) {
+  if (tile.expert >= a.experts) {
     for (int i = threadIdx.x; i < tokens * HEIGHT; i += THREADS)
       if (first_row + i % HEIGHT < a.N) a.y[i64(tile.begin + i / HEIGHT) * a.N + first_row + i % HEIGHT] = 0;
     return;
   }
 
-  const uint4* x[OCTETS];  // null for a row of zeros
+  const uint4* x[OCTETS];  // null if there is no such row
   for (int o = 0; o < OCTETS; ++o) {
     const int token = 8 * o + lane / 4;
-    const i64 source = token >= tokens ? -1 : GROUPED && a.gather ? a.gather[tile.begin + token] : tile.begin + token;
-    x[o] = source >= 0 && source < a.x_rows ? a.x + source * a.runs * 4 : nullptr;
+    const i64 gate = token >= tokens ? -1 : GROUPED && a.gather ? a.gather[tile.begin + token] : tile.begin + token;
+    x[o] = gate >= 0 && gate < a.gates ? a.x + i64(GROUPED ? u32(gate) / a.top_k : gate) * a.runs * 4 : nullptr;
   }
   // Runs are counted in 32 bits, from the start of the codes. Rows and runs past the end repeat the last, against x = 0.
   const u32 matrix = u32(tile.expert) * a.N, top = (matrix + first_row + lane / 4) * a.runs;
@@ -140,22 +145,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
   u32 codes[2 * TILES][4], scale_codes[2 * TILES];
   float scales[2 * TILES];
   uint4 inputs[OCTETS][4];
-  const auto load = [&](int run) {
+  const auto load_tile = [&](int t, int run) {
 #pragma unroll
-    for (int r = 0; r < 2 * TILES; ++r) {
+    for (int r = 2 * t; r < 2 * t + 2; ++r) {
       const u32 at = min(top + 8 * r * a.runs, last) + min(run, a.runs - 1), block = at >> a.block_shift;
       load_once(codes[r], a.codes + at);
       scales[r] = NESTED ? a.nested_absmax[block >> a.nested_shift] : a.absmax[block];
       if (NESTED) scale_codes[r] = reinterpret_cast<const unsigned char*>(a.absmax)[block];
     }
-#pragma unroll
-    for (int i = 0; i < 4 * OCTETS; ++i)
-      inputs[i / 4][i % 4] = x[i / 4] && run < a.runs ? x[i / 4][4 * run + i % 4] : uint4{};
-#if __CUDA_ARCH__ >= 900
-    if (AHEAD > 1) prefetch(matrix, run / (4 * WARPS) * (4 * WARPS) + 4 * WARPS);
-#endif
   };
-  load(4 * warp + lane % 4);
+  const auto load_x = [&](int run) {
+#pragma unroll
+    for (int o = 0; o < OCTETS; ++o) {
+      const u32 other = GROUPED && !x[o] ? 0x7FFF7FFF : 0;  // NaN, which is stored only for an index outside x
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        inputs[o][i] = x[o] && run < a.runs ? x[o][4 * run + i] : uint4{other, other, other, other};
+    }
+  };
+#pragma unroll
+  for (int t = 0; t < TILES; ++t) load_tile(t, 4 * warp + lane % 4);
+  load_x(4 * warp + lane % 4);
 
 #pragma unroll
   for (int lap = 0; lap < 256 * 8; lap += THREADS) {
@@ -188,12 +198,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
           mma(sums[t][o], weights, step % 2 ? in.z : in.x, step % 2 ? in.w : in.y);
         }
       }
+      if (REFILL_EARLY && run + 4 * WARPS < a.runs) load_tile(t, run + 4 * WARPS + lane % 4);
     }
-    if ((run += 4 * WARPS) < a.runs) load(run + lane % 4);
+    if ((run += 4 * WARPS) >= a.runs) break;
+#pragma unroll
+    for (int t = 0; !REFILL_EARLY && t < TILES; ++t) load_tile(t, run + lane % 4);
+    load_x(run + lane % 4);
   }
-#if __CUDA_ARCH__ >= 900
-  if (TRIGGER == 2) asm volatile("griddepcontrol.launch_dependents;");
-#endif
 
 #pragma unroll
   for (int o = 0; o < OCTETS; ++o) {

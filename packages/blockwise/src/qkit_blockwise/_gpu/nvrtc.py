@@ -55,7 +55,7 @@ class Kernel:
 
     def __call__(self, blocks: int, parameter: bytes) -> None:
         pointer = ctypes.c_char_p(parameter)
-        with torch.cuda.device(self.device):
+        with contextlib.nullcontext() if torch._C._cuda_getDevice() == self.device else torch.cuda.device(self.device):
             _ok(driver.cuCtxSetCurrent(self.context))  # a thread that has made no runtime call yet has none
             config = _config(blocks, torch._C._cuda_getCurrentRawStream(self.device), *self.shape)
             _ok(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(pointer), 0))

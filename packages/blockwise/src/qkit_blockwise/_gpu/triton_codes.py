@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
+# ruff: noqa: RET505 (Triton compiles what follows a return in a branch)
 """Between values and codes: the pieces that all kernels share, and the kernels that only encode or decode."""
 
 import torch
@@ -13,17 +14,19 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in t
 
 @triton.jit
 def fetch(pointers):
-    """Loads float32 or uint8 from a table. Unlike `tl.load`, assembly takes whatever layout its operands have."""
+    """Loads bytes or words from a table. Unlike `tl.load`, assembly takes whatever layout its operands have."""
+    DTYPE: tl.constexpr = pointers.dtype.element_ty
     if not PTX:
         return tl.load(pointers)
-    elif pointers.dtype.element_ty == tl.uint8:
+    elif DTYPE.primitive_bitwidth == 8:
         return tl.inline_asm_elementwise(
             "ld.global.nc.u8 $0, [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, True, 1
         )
     else:
-        return tl.inline_asm_elementwise(
-            "ld.global.nc.f32 $0, [$1];", "=f,l", [pointers.to(tl.int64)], tl.float32, True, 1
+        word = tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, True, 1
         )
+        return word.to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -81,21 +84,19 @@ def normalize(x, top):
 
 @triton.jit
 def nearest(u, bounds, KIND: tl.constexpr):
-    """The count of a table's midpoints below u. `bounds` is -inf, the midpoints, and +inf.
+    """The count of a table's midpoints below u.
 
-    For the tables we know, arithmetic finds the two entries that u lies between, and one lookup decides.
+    For the dynamic tables, `bounds` is `_tables.buckets` over magnitudes; otherwise -inf, the midpoints, and +inf.
     """
-    if KIND == "signed" or KIND == "unsigned":
-        # Each decade's entries lie on a line, and these lines grow ever flatter: the least is the right one.
-        size, place = tl.abs(u), tl.full(u.shape, 256, tl.float32)
-        for decade in tl.static_range(7):
-            place = tl.minimum(place, _line(size, 2 ** (decade + (KIND == "unsigned")), 10.0 ** (6 - decade), KIND))
-        if KIND == "signed":
-            below = ((bits_of(place + ROUNDER) & 127) ^ (bits_of(u) >> 31)) + 127
-        else:
-            below = bits_of(place + ROUNDER) & 255
-        return below + (u > fetch(bounds + 1 + below)).to(tl.int32)
-    elif KIND == "nf4":  # this cubic is within 0.14 of i at midpoint i
+    if KIND == "signed":  # the table is symmetric about code 127, but ties go down on both sides
+        sign = bits_of(u) >> 31
+        key = (bits_of(u) - sign) & 0x7FFFFFFF
+        size = (fetch(bounds + (key >> 17)) + key) >> 17
+        return tl.maximum((size ^ sign) - sign + 127, 0)
+    elif KIND == "unsigned":
+        key = magnitude(u)
+        return (fetch(bounds + (key >> 16)) + key) >> 16
+    elif KIND == "nf4":  # this cubic is within 0.14 of i at midpoint i, which leaves two candidates
         below = bits_of(tl.fma(tl.fma(tl.fma(u, -4.57, 0.56), u, 11.48), u, 6.63) + ROUNDER) & 15
         return below + (u > fetch(bounds + 1 + below)).to(tl.int32)
     else:
@@ -104,12 +105,6 @@ def nearest(u, bounds, KIND: tl.constexpr):
         for bit in tl.static_range(3 if KIND == "fp4" else 7, -1, -1):
             position += tl.where(u > fetch(bounds + (1 << bit) + position), 1 << bit, 0)
         return position
-
-
-@triton.jit
-def _line(size, CELLS: tl.constexpr, GAIN: tl.constexpr, KIND: tl.constexpr):
-    """j - 1/2 at the j-th positive entry, within a decade of CELLS entries."""
-    return tl.fma(size, CELLS * GAIN / 0.9, CELLS * 8 / 9 - 1 - (KIND == "unsigned"))
 
 
 @triton.jit

@@ -16,13 +16,15 @@ def int8_matmul_kernel(a, b, out, M, N, K, TILE_M: tl.constexpr, TILE_N: tl.cons
     rows = ((band + within % height) * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)[:, None]
     columns = (within // height * TILE_N + tl.arange(0, TILE_N)).to(tl.int64)[None, :]
     k = tl.arange(0, TILE_K)
-    left, right = a + tl.minimum(rows, M - 1) * K + k[None, :], b + tl.minimum(columns, N - 1) * K + k[:, None]
+    left, right = a + rows * K + k[None, :], b + columns * K + k[:, None]
     sums = tl.zeros((TILE_M, TILE_N), tl.int32)
     for start in range(0, K, TILE_K):
         live = k < K - start
-        sums = tl.dot(
-            tl.load(left + start, live[None, :], 0), tl.load(right + start, live[:, None], 0), sums, out_dtype=tl.int32
+        x, w = (
+            tl.load(left + start, (rows < M) & live[None, :], 0),
+            tl.load(right + start, (columns < N) & live[:, None], 0),
         )
+        sums = tl.dot(x, w, sums, out_dtype=tl.int32)
     tl.store(out + rows * N + columns, sums, (rows < M) & (columns < N))
 
 

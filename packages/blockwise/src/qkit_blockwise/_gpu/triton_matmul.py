@@ -8,20 +8,19 @@ from .triton_codes import PTX, decode_runs, narrow
 
 
 @triton.jit
-def _find_tile(offsets, experts, rows, tile, TILE: tl.constexpr, SEGMENTS: tl.constexpr):
-    """The expert and the range of rows of a tile. Rows before and after all experts count as experts -1 and `experts`."""
-    segment = tl.arange(0, SEGMENTS)
-    begin = tl.load(offsets + segment - 1, (segment > 0) & (segment <= experts + 1), 0)
-    end = tl.load(offsets + segment, segment <= experts, 0)
-    begin = tl.minimum(tl.maximum(begin, 0), rows).to(tl.int32)
-    end = tl.minimum(tl.maximum(tl.where(segment == experts + 1, rows, end), begin), rows).to(tl.int32)
+def _find_tile(counts, experts, rows, tile, TILE: tl.constexpr, SEGMENTS: tl.constexpr):
+    """The expert and the range of rows of a tile. The rows after all experts count as one more."""
+    expert = tl.arange(0, SEGMENTS)
+    sizes = tl.minimum(tl.maximum(tl.load(counts + expert, expert < experts, rows), 0), rows).to(tl.int64)
+    through = tl.cumsum(sizes, 0)
+    begin, end = tl.minimum(through - sizes, rows).to(tl.int32), tl.minimum(through, rows).to(tl.int32)
     tiles = (end - begin + TILE - 1) // TILE
     within = tile - (tl.cumsum(tiles, 0) - tiles)
     mine = ((within >= 0) & (within < tiles)).to(tl.int32)
-    return tl.sum(mine * segment) - 1, tl.sum(mine * (begin + within * TILE)), tl.sum(mine * end)
+    return tl.sum(mine * expert), tl.sum(mine * (begin + within * TILE)), tl.sum(mine * end)
 
 
-@triton.jit(do_not_specialize=["rows", "x_rows", "experts"])
+@triton.jit(do_not_specialize=["rows", "x_rows", "experts", "top_k"])
 def matmul_kernel(
     codes,
     table,
@@ -31,12 +30,13 @@ def matmul_kernel(
     offset,
     x,
     bias,
-    offsets,
+    counts,
     gather,
     y,
     rows,
     x_rows,
     experts,
+    top_k,
     N,
     K,
     BLOCK: tl.constexpr,
@@ -56,14 +56,15 @@ def matmul_kernel(
     DTYPE: tl.constexpr = x.dtype.element_ty
     strips = tl.cdiv(width, TILE_OUT)
     column, tile = tl.program_id(0) % strips * TILE_OUT, tl.program_id(0) // strips
-    if offsets is None:
+    if counts is None:
         expert, begin, end, real = tl.zeros((), tl.int32), tile * TILE_M, rows, True
     else:
-        expert, begin, end = _find_tile(offsets, experts, rows, tile, TILE_M, SEGMENTS)
-        real = (expert >= 0) & (expert < experts)
+        expert, begin, end = _find_tile(counts, experts, rows, tile, TILE_M, SEGMENTS)
+        real = (begin < end) & (expert < experts)
     row, columns = begin + tl.arange(0, TILE_M), column + tl.arange(0, TILE_OUT)
     source = row if gather is None else tl.load(gather + row, row < end, -1)
-    wanted = (row < end) & (source >= 0) & (source < x_rows)
+    wanted = (row < end) & (source >= 0) & (source // top_k < x_rows)
+    source //= top_k
     run = tl.arange(0, TILE_N * TILE_K // RUN)
     sums = tl.zeros((TILE_N, TILE_K) if TILE_M == 1 else (TILE_M, TILE_OUT), tl.float32)
     for start in range(0, tl.where(real, depth, 0), TILE_IN):
@@ -100,6 +101,8 @@ def matmul_kernel(
             sums = tl.dot(inputs.to(tl.float32), w if TRANSPOSED else w.T, sums, input_precision="ieee")
     if TILE_M == 1:
         sums = tl.sum(sums, 1)[None, :]
+    if gather is not None:
+        sums += tl.where(wanted, 0.0, tl.where(real, float("nan"), 0.0))[:, None]
     if bias is not None:
         sums += tl.load(bias + expert.to(tl.int64) * width + columns, columns < tl.where(real, width, 0), 0.0).to(
             tl.float32

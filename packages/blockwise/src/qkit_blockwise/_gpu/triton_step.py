@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
+# ruff: noqa: RET505 (Triton compiles what follows a return in a branch)
 """Optimizer steps on many tensors in one launch. `_rules.py` names the numbers and lays out the slots."""
 
 import triton
@@ -45,15 +46,15 @@ def _pointers(address, tile, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _read(address, scales, table, tile, ALIGNED: tl.constexpr):
-    """A state's values; 0 where they are not live."""
+def _read(address, scales, table, tile, ALIGNED: tl.constexpr, ZERO: tl.constexpr):
+    """A state's values; 0 where they are not live. ZERO is the code of 0."""
     _, _, live, blocks, _ = tile
     if table is None:
         return tl.load(_pointers(address, tile, tl.float32, ALIGNED), live, 0.0)
     else:
-        codes = tl.load(_pointers(address, tile, tl.uint8, ALIGNED), live, 0).to(tl.int32)
+        codes = tl.load(_pointers(address, tile, tl.uint8, ALIGNED), live, ZERO).to(tl.int32)
         scale = fetch(scales.to(tl.pointer_type(tl.float32)) + blocks)
-        return tl.where(live, fetch(table + codes) * scale[:, None], 0.0)
+        return fetch(table + codes) * scale[:, None]
 
 
 @triton.jit
@@ -87,12 +88,21 @@ def _locate(first, count, ROWS: tl.constexpr, VECTOR: tl.constexpr, ALIGNED: tl.
     return first, at, at < left, first // BLOCK + tl.minimum(rows, (left - 1) // BLOCK), rows * BLOCK < left
 
 
-@triton.jit(do_not_specialize=["first_slot", "slot_count", "first_tile"])
+@triton.jit
+def _find_slot(slots, count, program):
+    """The last slot whose first program is not after this one."""
+    index = tl.zeros((), tl.int32)
+    while count > 1:
+        half = count // 2
+        index += tl.where(tl.load(slots + (index + half) * 9 + 8) <= program, half, 0)
+        count -= half
+    return index
+
+
+@triton.jit(do_not_specialize=["slot_count"])
 def step_kernel(
     slots,
-    first_slot,
     slot_count,
-    first_tile,
     c,
     lr,
     lr_at,
@@ -107,59 +117,62 @@ def step_kernel(
     G: tl.constexpr,
     SKIP_ZEROS: tl.constexpr,
     STOCHASTIC: tl.constexpr,
-    SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
+    LAPS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):
-    """A program takes ROWS blocks of one slot. With `squares`, it only writes their Σp² and Σw².
+    """A program takes LAPS tiles of ROWS blocks of one slot. With `squares`, it only writes their Σp² and Σw².
 
     The tables and their bounds are None for float32 states. ALIGNED says that addresses and counts are multiples of 16.
     """
-    program, index = first_tile + tl.program_id(0), first_slot
-    if SLOTS > 1:
-        others = tl.arange(0, SLOTS)
-        starts = tl.load(slots + (first_slot + tl.minimum(others, slot_count - 1)) * 9 + 8).to(tl.int32)
-        index += tl.sum(((others < slot_count) & (starts <= program)).to(tl.int32)) - 1
-    slot = slots + index * 9
-    state1, state2, absmax1, absmax2 = tl.load(slot + 2), tl.load(slot + 3), tl.load(slot + 4), tl.load(slot + 5)
-    count = tl.load(slot + 6)
+    TWO: tl.constexpr = RULE <= ADEMAMIX
     # All arrays get the layout of the widest, so that no value passes through shared memory.
     VECTOR: tl.constexpr = 4 if signed is None else 128 // P.primitive_bitwidth
-    tile = _locate((program - tl.load(slot + 8)) * (ROWS * BLOCK), count, ROWS, VECTOR, ALIGNED)
-    first, at, live, _, _ = tile
-    TWO: tl.constexpr = RULE <= ADEMAMIX
-
-    weights = _pointers(tl.load(slot), tile, P, ALIGNED)
-    p = tl.load(weights, live, 0.0).to(tl.float32)
-    grad = tl.load(_pointers(tl.load(slot + 1), tile, G, ALIGNED), live, 0.0).to(tl.float32)
-    old_m = _read(state1, absmax1, signed, tile, ALIGNED)
-    old_v = _read(state2, absmax2, unsigned, tile, ALIGNED) if TWO else tl.zeros_like(p)
+    program = tl.program_id(0).to(tl.int64)
+    index = _find_slot(slots, slot_count, program)
+    slot = slots + index * 9
+    p_at, g_at, state1, state2 = tl.load(slot), tl.load(slot + 1), tl.load(slot + 2), tl.load(slot + 3)
+    absmax1, absmax2, count, seed = tl.load(slot + 4), tl.load(slot + 5), tl.load(slot + 6), tl.load(slot + 7)
     state3, absmax3 = state1 + count * (4 if signed is None else 1), absmax1 + tl.cdiv(count, BLOCK) * 4
-    old_slow = _read(state3, absmax3, signed, tile, ALIGNED) if RULE == ADEMAMIX else tl.zeros_like(p)
-    w, m, v, slow = _advance(c[0] * grad + c[1] * p, old_m, old_v, old_slow, c, RULE)
+    rate = lr if lr_at is None else tl.load(lr_at)
+    shrink, stride = 1 - rate * c[2], rate * c[3] * (1.0 if clips is None else tl.load(clips + index))
+    begin = (program - tl.load(slot + 8)) * (LAPS * ROWS * BLOCK)
+    p_squares, w_squares = tl.zeros((ROWS, BLOCK), tl.float64), tl.zeros((ROWS, BLOCK), tl.float64)
 
+    for lap in range(tl.minimum(tl.cdiv(count - begin, ROWS * BLOCK), LAPS).to(tl.int32)):
+        tile = _locate(begin + lap * (ROWS * BLOCK), count, ROWS, VECTOR, ALIGNED)
+        first, at, live = tile[0], tile[1], tile[2]
+        weights = _pointers(p_at, tile, P, ALIGNED)
+        p = tl.load(weights, live, 0.0).to(tl.float32)
+        grad = tl.load(_pointers(g_at, tile, G, ALIGNED), live, 0.0).to(tl.float32)
+        old_m = _read(state1, absmax1, signed, tile, ALIGNED, 127)
+        old_v = _read(state2, absmax2, unsigned, tile, ALIGNED, 0) if TWO else tl.zeros_like(p)
+        old_slow = _read(state3, absmax3, signed, tile, ALIGNED, 127) if RULE == ADEMAMIX else tl.zeros_like(p)
+        w, m, v, slow = _advance(c[0] * grad + c[1] * p, old_m, old_v, old_slow, c, RULE)
+        if squares is not None:
+            wide_p, wide_w = (
+                p.to(tl.float64),
+                tl.where(live & (grad != 0) if SKIP_ZEROS else live, w, 0.0).to(tl.float64),
+            )
+            p_squares, w_squares = tl.fma(wide_p, wide_p, p_squares), tl.fma(wide_w, wide_w, w_squares)
+        else:
+            moved = p * shrink - stride * w
+            if SKIP_ZEROS:
+                skip = grad == 0
+                moved, m = tl.where(skip, p, moved), tl.where(skip, old_m, m)
+                v, slow = tl.where(skip, old_v, v), tl.where(skip, old_slow, slow)
+            if signed is not None:  # one state that is not finite would ruin its block's scale
+                kept = (tl.abs(m) < float("inf")) & (tl.abs(v) < float("inf")) & (tl.abs(slow) < float("inf"))
+                m, v, slow = tl.where(kept, m, 0.0), tl.where(kept, v, 0.0), tl.where(kept, slow, 0.0)
+            tl.store(weights, to_bfloat(moved, _noise(seed, first + at)) if STOCHASTIC else narrow(moved, P), live)
+            _write(m, state1, absmax1, signed_bounds, tile, ALIGNED, "signed")
+            if TWO:
+                _write(v, state2, absmax2, unsigned_bounds, tile, ALIGNED, "unsigned")
+            if RULE == ADEMAMIX:
+                _write(slow, state3, absmax3, signed_bounds, tile, ALIGNED, "signed")
     if squares is not None:
-        p, w = p.to(tl.float64), tl.where(live & (grad != 0) if SKIP_ZEROS else live, w, 0.0).to(tl.float64)
-        tl.store(squares + 2 * program, tl.sum(p * p))
-        tl.store(squares + 2 * program + 1, tl.sum(w * w))
-    else:
-        rate = lr if lr_at is None else tl.load(lr_at)
-        moved = p * (1 - rate * c[2]) - rate * c[3] * (1.0 if clips is None else tl.load(clips + index)) * w
-        if signed is not None:  # one state that is not finite would ruin its block's scale
-            kept = (tl.abs(m) < float("inf")) & (tl.abs(v) < float("inf")) & (tl.abs(slow) < float("inf"))
-            m, v, slow = tl.where(kept, m, 0.0), tl.where(kept, v, 0.0), tl.where(kept, slow, 0.0)
-        if SKIP_ZEROS:
-            skip = grad == 0
-            moved, m = tl.where(skip, p, moved), tl.where(skip, old_m, m)
-            v, slow = tl.where(skip, old_v, v), tl.where(skip, old_slow, slow)
-        tl.store(
-            weights, to_bfloat(moved, _noise(tl.load(slot + 7), first + at)) if STOCHASTIC else narrow(moved, P), live
-        )
-        _write(m, state1, absmax1, signed_bounds, tile, ALIGNED, "signed")
-        if TWO:
-            _write(v, state2, absmax2, unsigned_bounds, tile, ALIGNED, "unsigned")
-        if RULE == ADEMAMIX:
-            _write(slow, state3, absmax3, signed_bounds, tile, ALIGNED, "signed")
+        tl.store(squares + 2 * program, tl.sum(p_squares))
+        tl.store(squares + 2 * program + 1, tl.sum(w_squares))
 
 
 @triton.jit(do_not_specialize=["v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7"])

@@ -1,9 +1,8 @@
 """What the optimizers share: groups, the step over many tensors, and the state dict."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _step
 from .._checks import check_choice, check_int
-from .._rules import RULES, Batch, Settings, Slot
-from . import _state
+from .._rules import RULES, Batch, Settings, Slots
+from . import _plan, _state
 from ._overrides import GlobalOptimManager
 
 # Version 1 is bitsandbytes' layout, so a group without `format_version` is of that version too.
@@ -20,15 +19,12 @@ FORMAT_VERSION = 1
 Group = dict[str, Any]
 
 
-@dataclass
-class _Work:
-    """Parameters that one call of the kernels can step."""
+class _Work(NamedTuple):
+    """Parameters that one call of the kernels can step, their states, and the arguments of `_step.run`."""
 
-    batch: Batch
-    max_unorm: float
-    combine: Callable[[Tensor], None] | None
-    slots: list[Slot] = field(default_factory=list)
-    contiguous: bool = True
+    parameters: list[Tensor]
+    states: list[dict[str, Any]]
+    arguments: tuple[Batch, bool, float, Callable[[Tensor], None] | None]
 
 
 def _add_over_shards(p: Any, sums: Tensor) -> None:
@@ -102,53 +98,46 @@ class LowBitOptimizer(torch.optim.Optimizer):
             self._checked(self.defaults | param_group)
         super().add_param_group(param_group)
 
-    def _work(self, config: Group, step: int, p: Tensor) -> _Work:
-        settings = self._settings(self._checked(config), step)
-        stochastic = bool(config["stochastic_rounding"]) and p.dtype == torch.bfloat16
-        coefficients = settings.coefficients(self._name, step)
-        batch = Batch(
-            RULES[self._name], coefficients, self._lr(config, step), bool(config["skip_zeros"]), stochastic, ()
-        )
-        if p.is_cuda and torch.cuda.is_current_stream_capturing():
+    def _arguments(
+        self, config: Group, step: int, first: Tensor, part: _plan.Part, slots: Slots, places: list[int]
+    ) -> Any:
+        """Those of `_step.run`. `places` counts the parameters among all of the optimizer's."""
+        if first.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("step() cannot be captured in a CUDA graph, since it counts steps on the host")
-        return _Work(
-            batch, settings.max_unorm, functools.partial(_add_over_shards, p) if _state.is_sharded(p) else None
-        )
+        if config["stochastic_rounding"] and first.dtype == torch.bfloat16:
+            slots = slots._replace(seeds=[_step.seed_of(step, places[i]) for i in part.members])
+        settings = self._settings(self._checked(config), step)
+        numbers = settings.coefficients(self._name, step), self._lr(config, step)
+        batch = Batch(RULES[self._name], *numbers, bool(config["skip_zeros"]), slots, part.table)
+        combine = functools.partial(_add_over_shards, first) if _state.is_sharded(first) else None
+        return batch, part.contiguous, settings.max_unorm, combine
 
-    def _plan(self) -> tuple[list[_Work], list[tuple[Tensor, dict[str, Any], bool]]]:
-        """The checked work of a step, and each parameter that it moves with its state and whether that is new."""
-        rule, overrides = RULES[self._name], GlobalOptimManager.get_instance()._by_id()
-        works: dict[tuple[Any, ...], _Work] = {}
-        moved, index = [], -1
-        for group in self.param_groups:
-            for p in group["params"]:
-                index += 1
-                if (g := p.grad) is None:
-                    continue
-                override = overrides.get(id(p))
-                config = group if override is None else group | override
-                state = self.state.get(p)
-                if new := not state:
-                    coded = config["optim_bits"] == 8 and p.numel() >= config["min_8bit_size"]
-                    start = config.get("initial_accumulator_value", 0)
-                    state = _state.fresh(p, rule, coded, config["max_unorm"] > 0, start)
-                assert state is not None
-                step, get = state["step"] + 1, state.get
-                seed = _step.seed_of(step, index) if config["stochastic_rounding"] else 0
-                slot = Slot(p, g, state["state1"], get("state2"), get("absmax1"), get("absmax2"), seed)
-                sharding = None
-                if type(p) is not torch.nn.Parameter and _state.is_sharded(p):
-                    slot, sharding = _state.local_slot(slot), (p.device_mesh, p.placements)
-                contiguous = _step.check_slot(rule, slot)
-                settings = id(group), override and repr(override), step
-                ragged = p.numel() % 16 > 0  # such a tensor would keep its whole launch from using wide loads
-                key = settings, p.device, p.dtype, g.dtype, slot.absmax1 is None, ragged, sharding
-                if (work := works.get(key)) is None:
-                    work = works[key] = self._work(config, step, p)
-                work.contiguous &= contiguous
-                work.slots.append(slot)
-                moved.append((p, state, new))
-        return list(works.values()), moved
+    def _fresh_state(self, p: Tensor, config: Group) -> dict[str, Any]:
+        coded = config["optim_bits"] == 8 and p.numel() >= config["min_8bit_size"]
+        start = config.get("initial_accumulator_value", 0)
+        return _state.fresh(p, RULES[self._name], coded, config["max_unorm"] > 0, start)
+
+    def _works(self) -> Iterator[_Work]:
+        """The checked work of a step. It changes no tensor and no state."""
+        overrides, start = GlobalOptimManager.get_instance()._by_id(), 0
+        last_plans = vars(self).setdefault("_last_plans", {})  # an unpickled optimizer has none
+        for index, group in enumerate(self.param_groups):
+            grads = [p.grad for p in group["params"]]
+            places = [start + i for i, g in enumerate(grads) if g is not None]
+            ps, gs = [group["params"][place - start] for place in places], [g for g in grads if g is not None]
+            start += len(grads)
+            extras = [overrides.get(id(p), {}) for p in ps] if overrides else [{}] * len(ps)
+            states = [
+                self.state.get(p) or self._fresh_state(p, group | extra) for p, extra in zip(ps, extras, strict=True)
+            ]
+            last_extras, parts = last_plans.get(index, (None, []))
+            plan = _plan.repeat(parts, ps, gs, states) if extras == last_extras else None
+            plan = plan or _plan.make(RULES[self._name], ps, gs, states, extras)
+            last_plans[index] = extras, [part for part, _ in plan]
+            for part, slots in plan:
+                i = part.members[0]
+                arguments = self._arguments(group | extras[i], states[i]["step"] + 1, ps[i], part, slots, places)
+                yield _Work([ps[i] for i in part.members], [states[i] for i in part.members], arguments)
 
     @torch._disable_dynamo  # nothing is left to fuse, and tracing would start again whenever a rate or a count changed
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -156,14 +145,13 @@ class LowBitOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            works, moved = self._plan()
-            for work in works:
-                _step.run(work.batch._replace(slots=work.slots), work.contiguous, work.max_unorm, work.combine)
-        for p, state, new in moved:
-            state["step"] += 1
-            if new:
-                self.state[p] = state
-        torch.autograd.graph.increment_version([p for p, _, _ in moved])
+            for parameters, states, arguments in list(self._works()):
+                _step.run(*arguments)
+                for state in states:
+                    state["step"] += 1
+                if states[0]["step"] == 1:
+                    self.state.update(zip(parameters, states, strict=True))
+                torch.autograd.graph.increment_version(parameters)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._rules import Settings
-from ._base import LowBitOptimizer
+from ._base import Group, LowBitOptimizer
 
 _NO_SLOW_AVERAGE = {"alpha": 0.0, "t_alpha": None, "t_beta3": None}  # bitsandbytes reads these from Adam's groups
 
@@ -81,7 +81,7 @@ class AdEMAMix(LowBitOptimizer):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        own: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         own |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
         super().__init__(params, own, **options)
 
@@ -96,7 +96,7 @@ class AdEMAMix(LowBitOptimizer):
 
 
 class LAMB(LowBitOptimizer):
-    """Adam whose direction is clipped to `max_unorm` times the parameter's norm. This is not the paper's trust ratio."""
+    """Adam whose direction is clipped to `max_unorm` times the parameter's norm. It is not the paper's trust ratio."""
 
     _name = "lamb"
 
@@ -114,7 +114,7 @@ class LAMB(LowBitOptimizer):
         max_unorm: float = 1.0,
         **options: Any,
     ) -> None:
-        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        own: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         own |= {"bias_correction": bias_correction, "adam_w_mode": adam_w_mode} | _NO_SLOW_AVERAGE
         super().__init__(params, own, max_unorm=max_unorm, **options)
 
@@ -140,7 +140,7 @@ class SGD(LowBitOptimizer):
 
 
 class LARS(SGD):
-    """SGD whose direction is clipped to `max_unorm` times the parameter's norm. This is not the paper's trust ratio."""
+    """SGD whose direction is clipped to `max_unorm` times the parameter's norm. It is not the paper's trust ratio."""
 
     _name = "lars"
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_int, check_tensor
-from .._rules import ADAM, ADEMAMIX, BLOCK, Slot
+from .._rules import ADAM, ADEMAMIX, BLOCK, Slots
 from .._step import check_table
 from .._tables import builtin
 
@@ -21,6 +21,10 @@ def is_sharded(tensor: Any) -> bool:
     """Whether it is a DTensor. Their module takes long to import, and without it there are none."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def sharding(p: Any) -> Any:
+    return is_sharded(p) and (p.device_mesh, p.placements)
 
 
 def _local(tensor: Any) -> Any:
@@ -82,18 +86,21 @@ def fresh(p: Tensor, rule: int, coded: bool, clipped: bool, start: float = 0.0) 
     return state
 
 
-def local_slot(slot: Slot) -> Slot:
-    """This rank's part of a DTensor parameter's slot."""
-    p: Any = slot.p
-    g: Any = slot.g
-    if any(placement.is_partial() for placement in p.placements):
-        raise ValueError(f"a DTensor parameter must be sharded or replicated, got placements {p.placements}")
-    if g.placements != p.placements:
-        slot = slot._replace(g=g.redistribute(placements=p.placements))
-    slot = Slot._make(map(_local, slot))
-    blocks = -(-slot.p.numel() // BLOCK)  # a short shard leaves its last scales unused
-    scales = {name: getattr(slot, name) for name in ("absmax1", "absmax2")}
-    return slot._replace(**{name: value[..., :blocks] for name, value in scales.items() if value is not None})
+def local_slots(slots: Slots) -> Slots:
+    """This rank's part of DTensor parameters with the same placements."""
+    placements = getattr(slots.p[0], "placements", ())
+    if any(placement.is_partial() for placement in placements):
+        raise ValueError(f"a DTensor parameter must be sharded or replicated, got placements {placements}")
+    grads: list[Any] = slots.g
+    slots = slots._replace(
+        g=[g if g.placements == placements else g.redistribute(placements=placements) for g in grads]
+    )
+    slots = slots.mapped(_local)
+
+    def used(column: list[Tensor] | None) -> list[Tensor] | None:  # a short shard leaves its last scales unused
+        return column and [scales[..., : -(-p.numel() // BLOCK)] for p, scales in zip(slots.p, column, strict=True)]
+
+    return slots._replace(absmax1=used(slots.absmax1), absmax2=used(slots.absmax2))
 
 
 def stored(state: Mapping[str, Any]) -> dict[str, Any]:

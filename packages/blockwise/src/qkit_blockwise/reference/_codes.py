@@ -14,7 +14,7 @@ def _blocks(x: Tensor, blocksize: int) -> Tensor:
 
 
 def encode(x: Tensor, table: Tensor, blocksize: int, kind: str = "custom") -> tuple[Tensor, Tensor]:
-    """The flat codes of x, two to a byte for a table of 16, and each block's scale. `kind` is only a hint to kernels."""
+    """The flat codes of x, two to a byte for a table of 16, and each block's scale. `kind` is a hint to kernels."""
     blocks = _blocks(x.float(), blocksize)
     scale = blocks.abs().amax(1, keepdim=True)
     inverse = 1 / scale

@@ -17,27 +17,21 @@ def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None = None, transposed: boo
     return F.linear(x.float(), weight.T if transposed else weight, None if bias is None else bias.float()).to(x.dtype)
 
 
-def gathered(x: Tensor, gather: Tensor | None) -> Tensor:
-    """The rows of x that `gather` names, and zeros where it names none."""
-    if gather is None:
-        return x
-    valid = (gather >= 0) & (gather < len(x))
-    return x.index_select(0, gather * valid).masked_fill_(~valid[:, None], 0)
-
-
 def grouped_matmul_4bit(
     x: Tensor,
     w: Coded,
-    offsets: Tensor,
+    counts: Tensor,
     gather: Tensor | None = None,
+    top_k: int = 1,
     bias: Tensor | None = None,
     transposed: bool = False,
 ) -> Tensor:
-    """`matmul_4bit` of rows offsets[e] up to offsets[e + 1] with expert e of a stack. Other rows are 0."""
-    rows, weights = gathered(x, gather).float(), decode(w) if transposed else decode(w).mT
-    y = rows.new_zeros(len(rows), weights.shape[2])
-    for expert, (begin, end) in enumerate(itertools.pairwise(offsets.tolist())):
-        y[begin:end] = rows[begin:end] @ weights[expert] + (0 if bias is None else bias[expert])
+    """`matmul_4bit` of each expert of a stack with its `counts` rows of x[gather // top_k]. Rows after those are 0."""
+    weights = decode(w) if transposed else decode(w).mT
+    y = weights.new_zeros(len(x if gather is None else gather), weights.shape[2])
+    for expert, (begin, end) in enumerate(itertools.pairwise([0, *counts.cumsum(0).tolist()])):
+        rows = x[begin:end] if gather is None else x[gather[begin:end] // top_k]
+        y[begin:end] = rows.float() @ weights[expert] + (0 if bias is None else bias[expert])
     return y.to(x.dtype)
 
 

@@ -4,33 +4,35 @@ import torch
 from torch import Tensor
 
 from .._coded import Coded
-from .._rules import ADEMAMIX, BLOCK, LION, MOMENTUM, RMS, Batch, Slot
+from .._rules import ADEMAMIX, BLOCK, LION, MOMENTUM, RMS, Batch
 from .._tables import builtin
 from ._codes import decode, encode
 
 
-def _stored(rule: int, slot: Slot) -> list[tuple[Tensor, Tensor | None, str]]:
-    """Flat views of m, v and slow, as far as the rule has them, each with its scales and its kind of table."""
-    halves = 1 + (rule == ADEMAMIX)
-    scales = [None] * halves if slot.absmax1 is None else slot.absmax1.view(halves, -1)
+def _stored(batch: Batch, i: int) -> list[tuple[Tensor, Tensor | None, str]]:
+    """Flat views of a slot's m, v and slow, as far as the rule has them, each with its scales and its kind of table."""
+    halves, slots = 1 + (batch.rule == ADEMAMIX), batch.slots
+    scales = [None] * halves if slots.absmax1 is None else slots.absmax1[i].view(halves, -1)
     states: list[tuple[Tensor, Tensor | None, str]] = [
-        (half, scales[i], "signed") for i, half in enumerate(slot.state1.view(halves, -1))
+        (half, scales[j], "signed") for j, half in enumerate(slots.state1[i].view(halves, -1))
     ]
-    if slot.state2 is not None:
-        states.insert(1, (slot.state2.view(-1), None if slot.absmax2 is None else slot.absmax2.view(-1), "unsigned"))
+    if slots.state2 is not None:
+        states.insert(
+            1, (slots.state2[i].view(-1), None if slots.absmax2 is None else slots.absmax2[i].view(-1), "unsigned")
+        )
     return states
 
 
-def _advance(batch: Batch, slot: Slot) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _advance(batch: Batch, i: int) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Which elements are skipped, the direction w, and the next states."""
-    c, grad = batch.coefficients, slot.g.flatten().float()
+    c, grad = batch.coefficients, batch.slots.g[i].flatten().float()
     old = [
         state
         if scales is None
         else decode(Coded(state, builtin(kind, state.device), scales, None, None, None, state.shape, BLOCK))
-        for state, scales, kind in _stored(batch.rule, slot)
+        for state, scales, kind in _stored(batch, i)
     ]
-    g = c.grad_scale * grad + c.coupled * slot.p.flatten().float()
+    g = c.grad_scale * grad + c.coupled * batch.slots.p[i].flatten().float()
     first = c.keep1 * old[0] + c.take1 * (g * g if batch.rule == RMS else g)
     if batch.rule == MOMENTUM:
         w, new = c.keep2 * first + c.take2 * g, [first]
@@ -41,7 +43,7 @@ def _advance(batch: Batch, slot: Slot) -> tuple[Tensor, Tensor, list[Tensor]]:
     else:
         new = [first, c.keep2 * old[1] + c.take2 * (g * g), *(c.keep3 * slow + c.take3 * g for slow in old[2:])]
         w = (first + c.mix * new[2] if batch.rule == ADEMAMIX else first) / (new[1].sqrt() + c.eps)
-    if slot.absmax1 is not None:  # one state that is not finite would ruin its block's scale
+    if batch.slots.absmax1 is not None:  # one state that is not finite would ruin its block's scale
         finite = torch.stack(new).isfinite().all(0)
         new = [torch.where(finite, state, 0) for state in new]
     skip = (grad == 0) & batch.skip_zeros
@@ -58,19 +60,19 @@ def _round_stochastically(p: Tensor, seed: int) -> Tensor:
 
 def step_squares(batch: Batch) -> Tensor:
     """Σp² and Σw² of each slot, in float64. Changes nothing."""
-    pairs = [torch.stack([slot.p.flatten().float(), _advance(batch, slot)[1]]) for slot in batch.slots]
+    pairs = [torch.stack([p.flatten().float(), _advance(batch, i)[1]]) for i, p in enumerate(batch.slots.p)]
     return torch.stack([pair.double().square().sum(1) for pair in pairs])
 
 
 def step(batch: Batch, clips: Tensor | None = None) -> None:
     """Steps each slot in place, as `Coefficients` describes, with its factor in `clips` if there are any."""
     c, lr = batch.coefficients, torch.as_tensor(batch.lr, dtype=torch.float32).reshape(())
-    for i, slot in enumerate(batch.slots):
-        skip, w, states = _advance(batch, slot)
-        p = slot.p.flatten().float()
+    for i, parameter in enumerate(batch.slots.p):
+        skip, w, states = _advance(batch, i)
+        p = parameter.flatten().float()
         p = torch.where(skip, p, p * (1 - lr * c.decoupled) - lr * c.rate * (1 if clips is None else clips[i]) * w)
-        slot.p.view(-1).copy_(_round_stochastically(p, slot.seed) if batch.stochastic else p)
-        for state, (stored, scales, kind) in zip(states, _stored(batch.rule, slot), strict=True):
+        parameter.view(-1).copy_(p if batch.slots.seeds is None else _round_stochastically(p, batch.slots.seeds[i]))
+        for state, (stored, scales, kind) in zip(states, _stored(batch, i), strict=True):
             if scales is None:
                 stored.copy_(state)
                 continue
