@@ -96,6 +96,13 @@ def test_schedulers_and_closures(lr):
     assert_near(run(optim.AdamW), run(torch.optim.AdamW))
 
 
+def test_a_schedule_may_end_just_below_zero():
+    optimizer = optim.Lion(ps := parameters((9,)))
+    optimizer.param_groups[0]["lr"] = -1e-20
+    train(optimizer, 1)
+    torch.testing.assert_close(ps, parameters((9,)))
+
+
 def test_grad_scaler_unscales_and_skips():
     (p,), (q,) = parameters((4096,)), parameters((4096,))
     ours, plain, scaler = optim.SGD8bit([p], 0.1, 0.9), optim.SGD8bit([q], 0.1, 0.9), torch.amp.GradScaler(DEVICE)

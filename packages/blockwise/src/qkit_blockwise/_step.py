@@ -15,10 +15,11 @@ from ._tables import builtin
 _CHECKED_TABLES = WeakTensorKeyDictionary()
 
 
-def check_lr(lr: float | Tensor) -> None:
+def check_lr(lr: float | Tensor, scheduled: bool = False) -> None:
+    """A schedule may end a rounding error below 0, which must not stop a run."""
     if isinstance(lr, Tensor):
         check_tensor("lr", lr, (torch.float32, torch.float64), count=1)
-    if (not isinstance(lr, Tensor) or lr.is_cpu) and not 0 <= lr < float("inf"):
+    if (not isinstance(lr, Tensor) or lr.is_cpu) and not 0 <= (abs(lr) if scheduled else lr) < float("inf"):
         raise ValueError(f"lr must be finite and at least 0, got {float(lr)!r}")
 
 

@@ -179,6 +179,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
 
   const u32 bank = __cvta_generic_to_shared(&shared.pairs[0][lane]);
   float sums[TILES][OCTETS][4] = {};
+#pragma unroll 1
   for (int run = 4 * warp; run < a.runs;) {
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
@@ -200,10 +201,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
       }
       if (REFILL_EARLY && run + 4 * WARPS < a.runs) load_tile(t, run + 4 * WARPS + lane % 4);
     }
-    if ((run += 4 * WARPS) >= a.runs) break;
+    if ((run += 4 * WARPS) < a.runs) {
 #pragma unroll
-    for (int t = 0; !REFILL_EARLY && t < TILES; ++t) load_tile(t, run + lane % 4);
-    load_x(run + lane % 4);
+      for (int t = 0; !REFILL_EARLY && t < TILES; ++t) load_tile(t, run + lane % 4);
+      load_x(run + lane % 4);
+    }
   }
 
 #pragma unroll

@@ -75,7 +75,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
     def _lr(self, group: Mapping[str, Any], step: int) -> float | Tensor:
         return group["lr"]
 
-    def _checked(self, group: Group) -> Group:
+    def _checked(self, group: Group, running: bool = False) -> Group:
         for key in ("amsgrad", "centered", "maximize", "capturable", "differentiable"):
             if group.get(key):
                 raise ValueError(f"{key} must be False, since it is not implemented, got {group[key]!r}")
@@ -86,7 +86,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"{key} must be at least 0, got {group[key]!r}")
         check_choice("optim_bits", group["optim_bits"], (8, 32))
         check_int("min_8bit_size", group["min_8bit_size"], 0)
-        _step.check_lr(group["lr"])
+        _step.check_lr(group["lr"], running)
         self._settings(group | {"t_alpha": None, "t_beta3": None}, 1).check(self._name)
         return group
 
@@ -106,7 +106,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
             raise RuntimeError("step() cannot be captured in a CUDA graph, since it counts steps on the host")
         if config["stochastic_rounding"] and first.dtype == torch.bfloat16:
             slots = slots._replace(seeds=[_step.seed_of(step, places[i]) for i in part.members])
-        settings = self._settings(self._checked(config), step)
+        settings = self._settings(self._checked(config, running=True), step)
         numbers = settings.coefficients(self._name, step), self._lr(config, step)
         batch = Batch(RULES[self._name], *numbers, bool(config["skip_zeros"]), slots, part.table)
         combine = functools.partial(_add_over_shards, first) if _state.is_sharded(first) else None
@@ -177,7 +177,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
             for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
                 group = {key: ours[key] for key in self.defaults} | theirs
                 check_choice("format_version", group.pop("format_version", 1), (FORMAT_VERSION,))
-                groups.append(self._checked(group))
+                groups.append(self._checked(group, running=True))
                 for p, index in zip(ours["params"], theirs["params"], strict=True):
                     if index in saved["state"]:
                         states[p] = _state.restored(saved["state"][index], p, RULES[self._name], f"state[{index!r}]")
