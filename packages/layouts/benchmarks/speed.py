@@ -7,9 +7,11 @@ import importlib
 import importlib.util
 import sys
 from pathlib import Path
+from unittest import mock
 
 import qkit_layouts as ql
 import torch
+from torch.utils.benchmark import Timer
 from triton.testing import do_bench
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -78,20 +80,34 @@ def peer_us(run, codes, want):
     return min(times, default="-")
 
 
-def dense(sizes=(1, 8, 16, 64, 256, 4096)):
+def dense(sizes=(1, 16, 64, 256, 4096)):
     codes = [random_codes(1, 8192, 8192) for _ in range(12)]  # far more than the L2 cache holds
     weights = [ql.MXFP4Weight.pack(data[0], scales[0]) for data, scales in codes]
     plain = [weight.dequantize(torch.bfloat16) for weight in weights]
-    row("µs, dense 8192², rows", "ours", "triton_kernels", "bf16 torch.mm", "ours, float16", heading=True)
+    row(
+        "µs, dense 8192², rows",
+        "ours",
+        "triton_kernels",
+        "bf16 torch.mm",
+        "ours, float16",
+        "ours, Triton",
+        heading=True,
+    )
     for rows in sizes:
         x = torch.randn(rows, 8192, device="cuda", dtype=torch.bfloat16)
-        check(ql.mxfp4_matmul(x, weights[0]), want := x @ plain[0].T)
+        half, want = x.half(), x @ plain[0].T
+        with mock.patch("qkit_layouts._gpu.cuda_matmul.processors", return_value=0):  # as on other GPUs
+            check(ql.mxfp4_matmul(x, weights[0]), want)
+            portable = graph_us(lambda w, x=x: ql.mxfp4_matmul(x, w), weights)
+        check(ql.mxfp4_matmul(x, weights[0]), want)
+        check(ql.mxfp4_matmul(half, weights[0]), want)
         row(
             rows,
             graph_us(lambda w, x=x: ql.mxfp4_matmul(x, w), weights),
             peer_us(lambda w, x=x: peer.matmul(x, w[0]), [[c] for c in codes], want),
             graph_us(lambda w, x=x: x @ w.T, plain),
-            graph_us(lambda w, x=x.half(): ql.mxfp4_matmul(x, w), weights),  # noqa: B008
+            graph_us(lambda w, x=half: ql.mxfp4_matmul(x, w), weights),
+            portable,
         )
 
 
@@ -114,16 +130,17 @@ def expert_layer(tokens, biases):
     return ours, theirs, int(counts.count_nonzero())
 
 
-def experts(sizes=(1, 16, 64, 256, 1024, 4096)):
+def experts(sizes=(1, 16, 256, 4096)):
     codes = [[random_codes(32, n, 2880) for n in (5760, 2880)] for _ in range(8)]
     weights = [[ql.MXFP4Weight.pack(*plain) for plain in pair] for pair in codes]
     biases = [torch.randn(32, n, device="cuda") for n in (5760, 2880)]
-    row("µs, both expert matmuls, tokens", "ours", "triton_kernels", "our TB/s of weights", "our TFLOP/s", heading=True)
+    row("µs, both expert matmuls, tokens", "busy", "ours", "triton_kernels", "TB/s", "TFLOP/s", "eager", heading=True)
     for tokens in sizes:
         ours, theirs, busy = expert_layer(tokens, biases)
         time, each = graph_us(ours, weights), 3 * 2880 * 2880
         rates = busy * each * 17 / 32 / time / 1e6, 8 * tokens * each / time / 1e6
-        row(tokens, time, peer_us(theirs, codes, ours(weights[0])), *rates)
+        eager = Timer("ours(w)", globals={"ours": ours, "w": weights[0]}).blocked_autorange(min_run_time=0.1).median
+        row(tokens, busy, time, peer_us(theirs, codes, ours(weights[0])), f"{rates[0]:.2f}", rates[1], eager * 1e6)
 
 
 if __name__ == "__main__":

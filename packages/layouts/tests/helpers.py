@@ -38,7 +38,9 @@ def random_bytes(*shape, device, low=0, high=256):
 def random_codes(*shape, device):
     """Plain data and scales for a weight of this shape, whose values are about 0.1."""
     *rows, k = shape
-    return random_bytes(*rows, k // 2, device=device), random_bytes(*rows, -(-k // 32), device=device, low=120, high=124)
+    return random_bytes(*rows, k // 2, device=device), random_bytes(
+        *rows, -(-k // 32), device=device, low=120, high=124
+    )
 
 
 def random_weight(*shape, device):

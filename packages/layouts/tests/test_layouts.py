@@ -92,4 +92,5 @@ def test_the_device_function_decodes_every_code_under_every_scale(device, name, 
     want = ql.dequantize_mx(data, scales, dtype=torch.bfloat16)
     data, scales, want = (t.transpose(1, mx_axis) for t in (data, scales, want))
     swizzled = ql.HopperMXValueLayout(data.shape, mx_axis).swizzle_data(data)
-    assert_same_floats(decode(getattr(ql, name), swizzled, scales, want.shape, mx_axis), want)
+    for tile in (swizzled.contiguous(), swizzled.mT.contiguous().mT):  # whichever bytes a thread happens to load
+        assert_same_floats(decode(getattr(ql, name), tile, scales, want.shape, mx_axis), want)

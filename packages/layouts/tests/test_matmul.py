@@ -54,7 +54,7 @@ def test_grouped_with_every_option(matmul_backend, device, counts, shape, dtype,
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("most", [2, 12, 50, 100, 700])
+@pytest.mark.parametrize("most", [2, 12, 30, 64, 130, 250, 700])
 def test_each_tile_size_with_several_tiles_for_a_block(gpu, matmul_backend, most, activation):
     counts = [0, *torch.randint(0, most + 1, (68,)).tolist(), most]  # more experts than one scan of a warp takes
     x, weight, dense, counts, options = layer(counts, 736, 1504, torch.bfloat16, gpu, activation, spare=most)
@@ -64,7 +64,7 @@ def test_each_tile_size_with_several_tiles_for_a_block(gpu, matmul_backend, most
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("rows", [1, 16, 31, 64, 200, 3000])
+@pytest.mark.parametrize("rows", [1, 16, 31, 64, 128, 256, 3000])
 def test_each_dense_tile_size(gpu, matmul_backend, rows, dtype):
     weight, dense = random_weight(5760, 2880, device=gpu)
     x = torch.randn(rows, 2880, device=gpu).to(dtype)
@@ -77,7 +77,9 @@ def test_padding_changes_nothing(matmul_backend, device, k, warps):
     if k % 32:  # a real scale under which the padding's codes would overflow
         data[..., k // 32 * 16 :], scales[..., -1] = 0, 254
     values, scale_layout = ql.HopperMXValueLayout(data.shape, -1), ql.HopperMXScaleLayout(scales.shape, -1, warps)
-    clean = ql.MXFP4Weight.from_swizzled(values.swizzle_data(data), scale_layout.swizzle_data(scales), values, scale_layout)
+    clean = ql.MXFP4Weight.from_swizzled(
+        values.swizzle_data(data), scale_layout.swizzle_data(scales), values, scale_layout
+    )
     padding = ~values.swizzle_data(torch.full_like(data, 255)), ~scale_layout.swizzle_data(torch.full_like(scales, 255))
     dirty = dataclasses.replace(clean, data=clean.data | padding[0], scales=clean.scales | padding[1])
     x, counts = torch.randn(5, k, device=device).bfloat16().requires_grad_(), torch.tensor([0, 5], device=device)
@@ -87,14 +89,18 @@ def test_padding_changes_nothing(matmul_backend, device, k, warps):
     assert_rounded(torch.autograd.grad(got, x, got.detach())[0], got.double() @ dense)
 
 
-def test_every_scale_byte(matmul_backend, device):
-    data, scales = random_bytes(256, 16, device=device), torch.arange(256, device=device).byte()[:, None]
+@pytest.mark.parametrize("rows", [8, 64])
+def test_every_scale_byte(matmul_backend, device, rows):
+    """Row S of the weight has scale S throughout, and x picks out single weights."""
+    k = 64 if matmul_backend == "interpreter" else 1024
+    data, scales = random_bytes(256, k // 2, device=device), torch.arange(256, device=device).byte()[:, None]
     data[253:] &= 0x99  # no overflow
-    dense = ql.dequantize_mx(data, scales, dtype=torch.float32)
+    weight, picked = ql.MXFP4Weight.pack(data, scales.expand(256, k // 32)), torch.randperm(k)[:rows]
+    dense = weight.dequantize(torch.float32)[:, picked]
     assert dense[0].any()
-    for factor, rows in ((2.0**40, slice(0, 128)), (2.0**-40, slice(128, 256))):
-        got = ql.mxfp4_matmul(torch.eye(32, device=device).bfloat16() * factor, ql.MXFP4Weight.pack(data, scales))
-        torch.testing.assert_close(got.T[rows].float(), dense[rows] * factor, rtol=0, atol=0, equal_nan=True)
+    for factor, half in ((2.0**40, slice(0, 128)), (2.0**-40, slice(128, 256))):
+        got = ql.mxfp4_matmul(torch.eye(k, device=device)[picked].bfloat16() * factor, weight)
+        torch.testing.assert_close(got.T[half].float(), dense[half] * factor, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

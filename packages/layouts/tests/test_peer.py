@@ -28,5 +28,10 @@ def test_its_device_function_agrees_with_ours(peer, gpu, mx_axis):
     from user_kernel import decode
 
     data, scales = (t.transpose(1, mx_axis) for t in random_codes(64, 256, device=gpu))
-    tile = ql.HopperMXValueLayout(data.shape, mx_axis).swizzle_data(data), scales, (64, 256)[:: 2 * mx_axis - 1], mx_axis
+    tile = (
+        ql.HopperMXValueLayout(data.shape, mx_axis).swizzle_data(data),
+        scales,
+        (64, 256)[:: 2 * mx_axis - 1],
+        mx_axis,
+    )
     assert torch.equal(decode(ql.mxfp4_to_bf16_triton, *tile), decode(mxfp4_to_bf16_triton, *tile))

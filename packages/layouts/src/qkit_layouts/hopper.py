@@ -27,7 +27,9 @@ _unswizzle_values = operation(
 _swizzle_scales = operation(
     "swizzle_scales",
     "(Tensor scales, int warps) -> Tensor",
-    lambda scales, warps: scales.new_empty(scales.shape[0], *swizzled_scale_shape(*scales.shape[1:], warps=warps)),
+    lambda scales, warps: scales.new_empty(
+        scales.shape[0], *swizzled_scale_shape(scales.shape[1], scales.shape[2], warps)
+    ),
 )
 _unswizzle_scales = operation(
     "unswizzle_scales",

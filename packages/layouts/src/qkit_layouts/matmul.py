@@ -47,11 +47,13 @@ def _check_indices(counts: Tensor, gather: Tensor | None, rows: int, gates: int)
     if gather is not None and (live := gather[: int(counts.sum())].long()).numel():
         low, high = int(live.min()), int(live.max())
         if low < 0 or high >= gates:
-            raise ValueError(f"gather must be in [0, {gates}), the rows of x times top_k, got {low if low < 0 else high}")
+            raise ValueError(
+                f"gather must be in [0, {gates}), the rows of x times top_k, got {low if low < 0 else high}"
+            )
 
 
 def mxfp4_matmul(x: Tensor, weight: MXFP4Weight, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for x [..., K] and a weight [N, K]: sums in float32, returns x's dtype. Differentiable in x and bias."""
+    """`F.linear` for x [..., K] and a weight [N, K], summed in float32. Differentiable in x and bias."""
     _check_operands(x, weight, bias, 2)
     rows = x.reshape(check_int("the number of rows in x", math.prod(x.shape[:-1]), 0, MOST_ROWS), x.shape[-1])
     tensors = weight.data[None], weight.scales[None], None, None, None if bias is None else bias[None], None

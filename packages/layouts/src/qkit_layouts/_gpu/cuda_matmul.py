@@ -13,8 +13,8 @@ from . import tiling as tilings
 from .tiling import Tiling
 
 _C_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
-_PROBLEM = struct.Struct("8Q2q9i2f4x")
-FENCE = 1
+_PROBLEM = struct.Struct("8Q2q7i2f4x")
+_FILES = "hopper", "schedule", "epilogue", "producer", "consumer", "matmul"
 
 
 class Variant(NamedTuple):
@@ -42,12 +42,17 @@ def _wgmma(n: int) -> str:
 
 def source(tiling: Tiling, variant: Variant) -> str:
     stages, shared_bytes = tiling.stages_and_bytes(variant.planes)
-    derived = {"stages": stages, "shared_bytes": shared_bytes, "consumer_registers": tiling.consumer_registers}
-    values = tiling._asdict() | variant._asdict() | derived | {"fence": FENCE}
+    derived = {
+        "balanced": tiling.balanced,
+        "stages": stages,
+        "shared_bytes": shared_bytes,
+        "consumer_registers": tiling.consumer_registers,
+    }
+    values: dict[str, Any] = tiling._asdict() | variant._asdict() | derived
     defines = [f"#define {name.upper()} {_C_TYPES.get(value) or int(value)}\n" for name, value in values.items()]
     folder = resources.files(__package__)
-    first, *rest = ((folder / f"{name}.cu").read_text("utf-8") for name in ("hopper", "schedule", "epilogue", "matmul"))
-    widths = range(tiling.token_step, tiling.tokens + 1, tiling.token_step)
+    first, *rest = ((folder / f"{name}.cu").read_text("utf-8") for name in _FILES)
+    widths = range(tiling.token_step, tiling.tokens + 1, tiling.token_step) if not tiling.balanced else ()
     return "".join([*defines, first, *map(_wgmma, widths), *rest])
 
 
@@ -74,11 +79,6 @@ def _kernel(tiling: Tiling, variant: Variant, device: int) -> Any:
     return nvrtc.Kernel(binary, "matmul", device, tiling.threads, shared_bytes, early=True)
 
 
-def token_tiles(rows: int, experts: int, step: int, grouped: bool) -> int:
-    """The most tiles that the rows can take, however they fall on the experts and the unclaimed rest."""
-    return min(rows, (rows + step - 1 + grouped * experts * (step - 1)) // step)
-
-
 def launch(
     x: Tensor,
     data: Tensor,
@@ -100,9 +100,7 @@ def launch(
     tiling = tilings.choose(rows, experts, n, planes, sms)
     kinds = [out.dtype if t is None else t.dtype for t in (bias, gate_weights, out)]
     kernel = _kernel(tiling, Variant(planes, activation, k % 64 != 0, n % 4 == 0, *kinds), x.get_device())
-    feature_tiles = -(-n // tiling.features)
-    tiles = feature_tiles * token_tiles(rows, experts, tiling.tokens, counts is not None)
     pointers = [0 if t is None else t.data_ptr() for t in (x, data, scales, counts, gather, bias, gate_weights, out)]
     strides = data.numel() // experts // 16, scales.numel() // experts // 16
-    sizes = tokens, rows, experts, n, k, top_k, scale_warps.bit_length() - 1, feature_tiles, tiles
-    kernel(min(tiles, sms * tiling.resident), _PROBLEM.pack(*pointers, *strides, *sizes, alpha, limit))
+    sizes = tokens, rows, experts, n, k, top_k, scale_warps.bit_length() - 1
+    kernel(sms, _PROBLEM.pack(*pointers, *strides, *sizes, alpha, limit))

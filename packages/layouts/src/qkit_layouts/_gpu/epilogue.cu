@@ -14,13 +14,16 @@ struct Staging {  // one for each feature team
 struct Epilogue {
   static constexpr int THREADS = 128 * DEPTH_TEAMS, ACROSS = TEAM_FEATURES / 4, DOWN = THREADS / ACROSS;
   static constexpr int OUTPUTS = ACTIVATION == PLAIN ? 4 : 2;
-  struct alignas(OUTPUTS * sizeof(OUT)) Run { OUT values[OUTPUTS]; };
+  struct alignas(OUTPUTS * sizeof(OUT)) Run {
+    OUT values[OUTPUTS];
+  };
 
   const Problem& p;
   const Tile& tile;
   Staging& staging;
   const u32 team, thread;  // the feature team, and the thread among all that share its features
-  const u32 feature = tile.feature_tile * FEATURES + team * TEAM_FEATURES + thread % ACROSS * 4;  // gate, up, gate, up
+  const u32 feature = 16 * tile.first_group + team * TEAM_FEATURES + thread % ACROSS * 4;  // gate, up, gate, up
+  const u32 end = min(p.n, 16 * (tile.first_group + tile.groups));
   float bias[4] = {};
 
   // Runs before the main loop, so that these loads wait together with the first weights.
@@ -28,7 +31,7 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int stored = ACTIVATION == HALVES ? i % 2 * (p.n / 2) + (feature + i) / 2 : feature + i;
-      if (p.bias && feature + i < p.n) bias[i] = widen(p.bias[i64(tile.expert) * p.n + stored]);
+      if (p.bias && feature + i < end) bias[i] = widen(p.bias[i64(tile.expert) * p.n + stored]);
     }
 #pragma unroll 1
     for (int row = thread; row < tile.rows; row += THREADS) {
@@ -59,15 +62,10 @@ struct Epilogue {
   DEVICE void store(int row, const Run& run) const {
     const u32 width = u32(p.n) / (4 / OUTPUTS), column = feature / (4 / OUTPUTS);
     OUT* out = p.out + (u64(tile.first_row) * width + column) + u64(u32(row)) * width;
-    if (WHOLE_RUNS && row < tile.rows && column < width) *reinterpret_cast<Run*>(out) = run;
+    if (WHOLE_RUNS && row < tile.rows && feature < end) *reinterpret_cast<Run*>(out) = run;
 #pragma unroll
     for (int i = 0; i < OUTPUTS; ++i)
-      if (!WHOLE_RUNS && row < tile.rows && column + i < width) out[i] = run.values[i];
-  }
-
-  DEVICE void store_zeros() const {
-#pragma unroll 1
-    for (int row = thread / ACROSS; row < tile.rows; row += DOWN) store(row, {});
+      if (!WHOLE_RUNS && row < tile.rows && feature + i * (4 / OUTPUTS) < end) out[i] = run.values[i];
   }
 
   template <int N>
@@ -99,3 +97,12 @@ struct Epilogue {
     }
   }
 };
+
+// One team of each block zeroes the rows that no expert has.
+DEVICE void clear_rest(const Problem& p, u32 live_rows) {
+  const int width = ACTIVATION == PLAIN ? p.n : p.n / 2;
+#pragma unroll 1
+  for (i64 row = live_rows + blockIdx.x; row < p.rows; row += gridDim.x)
+#pragma unroll 1
+    for (int column = threadIdx.x % 128; column < width; column += 128) p.out[row * width + column] = {};
+}

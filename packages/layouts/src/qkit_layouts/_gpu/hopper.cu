@@ -6,8 +6,12 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 constexpr u32 WARP = 0xFFFFFFFF;
 
-struct bf16 { unsigned short bits; };
-struct f16 { unsigned short bits; };
+struct bf16 {
+  unsigned short bits;
+};
+struct f16 {
+  unsigned short bits;
+};
 using f32 = float;
 
 DEVICE float widen(float v) { return v; }
@@ -50,8 +54,10 @@ DEVICE u32 max_halves(u32 a, u32 b) {
   return a;
 }
 DEVICE u32 twice(u32 a, int half) {
-  if (half) asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(a));
-  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(a));
+  if (half)
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(a));
+  else
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(a));
   return a;
 }
 
@@ -65,14 +71,35 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
-               ::"r"(barrier), "r"(parity) : "memory");
+  asm volatile(
+      "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
 }
+// Lets wgmma see what ordinary instructions have written to shared memory.
+DEVICE void fence_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-// Copies 16 bytes in the background; or, if not `real`, reads nothing and writes zeros.
-DEVICE void copy(u32 to, const uint4* from, bool real = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
+// If `wanted`, copies 16 bytes in the background; or, if they are not `real`, reads nothing and writes zeros.
+// With the predicates in here, the compiler does not compute each address anew under them.
+DEVICE void copy(u32 to, const uint4* from, bool wanted, bool real) {
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.u32 p, %2, 0; setp.eq.u32 q, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, "
+      "q;}" ::"r"(to),
+      "l"(from), "r"(u32(wanted)), "r"(u32(real))
+      : "memory");
+}
+// The same for bytes that are read only once, and so should not push others out of L2.
+DEVICE void copy_once(u32 to, const uint4* from, bool wanted) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3;}" ::"r"(to),
+      "l"(from), "r"(u32(wanted)), "l"(policy)
+      : "memory");
+}
+DEVICE void prefetch(const uint4* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 // The right operand of a wgmma: rows of 128 bytes from a 1024-byte boundary, with 16-byte piece i of row r at i ^ r % 8.
@@ -84,7 +111,24 @@ DEVICE void wgmma(float (&sums)[N / 2], const u32 (&left)[4], u64 right);
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
-DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// One warp's sums[16 × 8] += left[16 × 16] · right[16 × 8]. `left` and `sums` are laid out as a warp's part of a wgmma.
+DEVICE void mma(float* sums, const u32 (&left)[4], const u32* right) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+}
+// The right operands of two steps. Lane i names piece i / 8 of row i % 8.
+DEVICE void load_right(u32 (&right)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(right[0]), "=r"(right[1]), "=r"(right[2]), "=r"(right[3])
+               : "r"(address)
+               : "memory");
+}
 
 // Keeps the compiler from moving a use of the register across the asm statements on either side.
 DEVICE void pin(float& v) { asm volatile("" : "+f"(v)::"memory"); }
@@ -101,3 +145,6 @@ DEVICE int thread_index() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index % 1024;
 }
+
+// The same value, in a form that the assembler must keep in a register: it would sooner compute it again in each turn.
+DEVICE u32 settled(u32 v) { return __shfl_sync(WARP, v, threadIdx.x % 32); }

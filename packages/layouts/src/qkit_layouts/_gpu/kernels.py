@@ -12,7 +12,8 @@ from ..reference.matmul import activate
 from . import cuda_matmul, triton_matmul, triton_quantize, triton_swizzle
 
 _PLANES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-_BLOCKS = 128  # of 32 elements, per program
+# Blocks and warps of a program. A block that is not contiguous would be spread over the warps, so those get just one.
+_BLOCKS, _STRIDED_BLOCKS = (128, 4), (64, 1)
 _WIDE_TILE, _TALL_TILE = (1, 16), (8, 2)  # groups and chunks of a swizzle, by the axis that is contiguous
 _SCALE_CHUNKS = 32
 
@@ -29,25 +30,28 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
-def _over_blocks(kernel: Any, tensors: tuple[Tensor, ...], shape: torch.Size, *constants: Any) -> None:
-    outer, length, inner = shape
+def _over_blocks(
+    kernel: Any, tile: tuple[int, int], tensors: tuple[Tensor, ...], shape: torch.Size, *constants: Any
+) -> None:
+    (outer, length, inner), (step, warps) = shape, tile
     count = outer * ceil_div(length, BLOCK)
-    step = _BLOCKS if inner == 1 else min(max(1 << (inner - 1).bit_length(), 4), _BLOCKS)
+    step = step if inner == 1 else min(max(1 << (inner - 1).bit_length(), 4), step)
     programs = ceil_div(count, step) if inner == 1 else count * ceil_div(inner, step)
-    launch(kernel, programs, *tensors, count, length, inner, step, inner > 1, length % BLOCK != 0, *constants)
+    sizes = count, length, inner, step, inner > 1, length % BLOCK != 0
+    launch(kernel, programs, *tensors, *sizes, *constants, num_warps=warps)
 
 
 def quantize(x: Tensor, elem: str, scale_mode: str, ties: str) -> tuple[Tensor, Tensor]:
-    out, e = new_quantized(x, elem), ELEMENTS[elem]
+    out, e, tile = new_quantized(x, elem), ELEMENTS[elem], _BLOCKS if x.shape[2] == 1 else _STRIDED_BLOCKS
     constants = e.per_byte, e.mantissa_bits, e.emin, e.emax, e.largest, scale_mode, ties == "away"
-    _over_blocks(triton_quantize.quantize_kernel, (x.contiguous(), *out), x.shape, *constants)
+    _over_blocks(triton_quantize.quantize_kernel, tile, (x.contiguous(), *out), x.shape, *constants)
     return out
 
 
 def dequantize(data: Tensor, scales: Tensor, elem: str, dtype: torch.dtype) -> Tensor:
     out, e = new_dequantized(data, scales, elem, dtype), ELEMENTS[elem]
     tensors = data.contiguous(), scales.contiguous(), out
-    _over_blocks(triton_quantize.dequantize_kernel, tensors, out.shape, e.per_byte, e.mantissa_bits, e.emin)
+    _over_blocks(triton_quantize.dequantize_kernel, _BLOCKS, tensors, out.shape, e.per_byte, e.mantissa_bits, e.emin)
     return out
 
 
@@ -115,7 +119,8 @@ def _has_packed_bf16(device: torch.device) -> bool:
 def _triton_tiles(rows: int, experts: int, grouped: bool) -> tuple[int, int, int]:
     """Rows in a tile, the most tiles, and the experts padded to a power of two that has room for one more."""
     step = 32 if rows <= 32 * experts else 64 if rows <= 64 * experts else 128  # Triton 3.6 got 16 wrong on Hopper
-    return step, cuda_matmul.token_tiles(rows, experts, step, grouped), 1 << experts.bit_length()
+    tiles = min(rows, ceil_div(rows + grouped * experts * (step - 1), step))  # however the rows fall
+    return step, tiles, 1 << experts.bit_length()
 
 
 def _planes(x: Tensor) -> Tensor:
@@ -155,9 +160,10 @@ def matmul(
     if not out.numel() or not experts:
         return out.zero_()
     x, data, scales = _aligned(x), _aligned(data), _aligned(scales)
-    rest = _int32(counts), _int32(gather), *[t if t is None else t.contiguous() for t in (bias, gate_weights)], out
-    # The Hopper kernel takes whole blocks, and counts the 16-byte pieces of x in 32 bits.
-    if k and k % BLOCK == 0 and x.nbytes < 1 << 36 and cuda_matmul.processors(x.device):
+    bias, gate_weights = (t if t is None else t.contiguous() for t in (bias, gate_weights))
+    rest = _int32(counts), _int32(gather), bias, gate_weights, out
+    # The Hopper kernel takes whole blocks, and counts its tiles and the 16-byte pieces of x in 32 bits.
+    if k and k % BLOCK == 0 and max(2 * x.nbytes, rows * n) < 1 << 35 and cuda_matmul.processors(x.device):
         cuda_matmul.launch(_planes(x), data, scales, *rest, n, scale_warps, top_k, activation, alpha, limit)
         return out
     step, tiles, padded = _triton_tiles(rows, experts, counts is not None)

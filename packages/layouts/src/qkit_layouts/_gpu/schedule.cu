@@ -1,4 +1,4 @@
-// The problem, and how it is cut into tiles of FEATURES output features by TOKENS rows of one expert.
+// The problem, and how it is cut into tiles: up to GROUPS groups of features by up to TOKENS rows of one expert.
 
 struct Problem {
   const uint4 *x, *data, *scales;  // x is [tokens, PLANES, k] in bf16
@@ -7,23 +7,27 @@ struct Problem {
   const GATE* gate_weights;
   OUT* out;
   i64 data_stride, scale_stride;  // per expert, in uint4
-  int tokens, rows, experts, n, k, top_k, scale_warp_bits, feature_tiles, most_tiles;
+  int tokens, rows, experts, n, k, top_k, scale_warp_bits;
   float alpha, limit;
 };
 
 enum { PLAIN, HALVES, INTERLEAVED };  // ACTIVATION, by where an output's gate and up rows are
 
 // A group is 16 features, and a chunk 64 inputs: one warp's operand for four wgmma steps, in 512 bytes.
-constexpr int GROUPS = 4 * FEATURE_TEAMS * WARP_GROUPS, FEATURES = 16 * GROUPS;
+constexpr int GROUPS = 4 * FEATURE_TEAMS * WARP_GROUPS;
 
 struct Tile {
-  int expert;  // `experts` for the rows that no expert has
-  int first_row, rows, feature_tile;
+  int expert, first_row, rows, first_group, groups;
 
-  // With HALVES a tile alternates groups of gates with their groups of ups. Slots past the end repeat the last group.
+  // With HALVES, groups of gates alternate with their groups of ups.
   DEVICE int group(const Problem& p, int slot) const {
-    const int plain = feature_tile * GROUPS + slot;
-    return min(ACTIVATION == HALVES ? plain % 2 * (p.n / 32) + plain / 2 : plain, (p.n - 1) / 16);
+    const int own = first_group + slot;
+    return ACTIVATION == HALVES ? own % 2 * (p.n / 32) + own / 2 : own;
+  }
+
+  // A group's codes are four lines, which each run the whole length of K.
+  DEVICE const uint4* line(const Problem& p, int slot, int index) const {
+    return p.data + expert * p.data_stride + i64(4 * group(p, slot) + index) * 8 * ((p.k + 63) / 64);
   }
 
   // The row of x that a row of the tile reads, or -1 if `gather` points outside x.
@@ -34,13 +38,12 @@ struct Tile {
   }
 };
 
-// A block takes every gridDim.x-th tile. Each warp finds its tiles alone, by scanning the counts of 32 experts at a time.
-struct Schedule {
-  int index = blockIdx.x, first_expert = 0;
-  u32 tiles_before = 0, rows_before = 0;
+// 32 experts, one in each lane: where its rows and its bands of TOKENS rows end. No counts can lead outside the rows.
+struct Experts {
+  u32 end, bands_end;
+  u32 origin;  // band b starts at row origin + b * TOKENS
 
-  // An inclusive scan that saturates, so that no counts can lead outside the rows.
-  static DEVICE u32 scan(u32 own, u32 most) {
+  static DEVICE u32 saturating_scan(u32 own, u32 most) {
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
       const u32 other = __shfl_up_sync(WARP, own, step);
@@ -49,30 +52,65 @@ struct Schedule {
     return own;
   }
 
-  DEVICE bool next(const Problem& p, Tile& tile) {
-    if (index >= p.most_tiles) return false;
-    const u32 wanted = index / p.feature_tiles, rows = p.rows, lane = threadIdx.x % 32;
-    tile.feature_tile = index % p.feature_tiles;
+  template <bool EARLY>
+  static DEVICE Experts scan(const Problem& p, int first, u32 rows_before, u32 bands_before) {
+    const int lane = threadIdx.x % 32, expert = first + lane;
+    const int count = expert >= p.experts ? 0 : EARLY ? __ldcv(p.counts + expert) : p.counts[expert];
+    const u32 rows = p.rows, end = min(rows_before + saturating_scan(min(max(count, 0), p.rows), rows), rows);
+    const u32 previous = __shfl_up_sync(WARP, end, 1), start = lane ? previous : rows_before;
+    const u32 bands = (end - start + TOKENS - 1) / TOKENS, bands_end = bands_before + saturating_scan(bands, rows);
+    return {end, bands_end, start - (bands_end - bands) * TOKENS};
+  }
+};
+
+// The tiles of a block, which each of its warps works out alone. Blocks take tiles in turn, so that those running
+// together share L2. When memory sets the pace, a thin last wave would leave it idle, so bands are cut into as many
+// equal tiles as fill the waves: they are BALANCED.
+template <bool EARLY = false>  // reads the counts past L1, as they may not be final yet
+struct Schedule {
+  static constexpr u32 UNIT = !BALANCED ? GROUPS : ACTIVATION == HALVES ? 2 : 1;  // groups that stay together
+  const Problem& p;
+  const u32 groups = (p.n + 15) / 16, units = (groups + UNIT - 1) / UNIT;
+  u32 live_rows = p.rows, across = (groups + GROUPS - 1) / GROUPS, index = blockIdx.x, tiles;
+  u32 first_expert = 0;
+  Experts held;  // the 32 from `first_expert`
+
+  DEVICE Schedule(const Problem& p) : p(p) {
+    u32 bands = (live_rows + TOKENS - 1) / TOKENS;
+    if (p.counts) live_rows = bands = 0;
+#pragma unroll 1
+    for (int first = 0; p.counts && first < p.experts; first += 32) {
+      const Experts own = Experts::scan<EARLY>(p, first, live_rows, bands);
+      live_rows = __shfl_sync(WARP, own.end, 31), bands = __shfl_sync(WARP, own.bands_end, 31);
+      if (first == 0) held = own;
+    }
+    if (BALANCED && bands) across = min((bands * across + gridDim.x - 1) / gridDim.x * gridDim.x / bands, units);
+    tiles = bands * across;
+  }
+
+  DEVICE bool next(Tile& tile) {
+    if (index >= tiles) return false;
+    const u32 band = index / across, column = index % across;
+    const u32 share = BALANCED ? units / across : 1, extra = units - share * across;
+    tile.first_group = UNIT * (column * share + min(column, extra));
+    tile.groups = min(UNIT * (share + (column < extra)), groups - tile.first_group);
     index += gridDim.x;
     if (!p.counts) {
-      tile.expert = 0, tile.first_row = wanted * TOKENS, tile.rows = min(TOKENS, p.rows - tile.first_row);
+      tile.expert = 0, tile.first_row = band * TOKENS, tile.rows = min(TOKENS, p.rows - tile.first_row);
       return true;
     }
-    for (; rows_before < rows; first_expert += 32) {
-      const int expert = first_expert + lane;
-      const u32 count = expert < p.experts ? max(p.counts[expert], 0) : rows;
-      const u32 end = min(rows_before + scan(min(count, rows), rows), rows);
-      const u32 previous = __shfl_up_sync(WARP, end, 1), start = lane ? previous : rows_before;
-      const u32 tiles = (end - start + TOKENS - 1) / TOKENS, tiles_end = tiles_before + scan(tiles, rows);
-      if (const u32 reached = __ballot_sync(WARP, tiles_end > wanted)) {
+#pragma unroll 1
+    while (true) {
+      if (const u32 reached = __ballot_sync(WARP, held.bands_end > band)) {
         const int owner = __ffs(reached) - 1;
         tile.expert = first_expert + owner;
-        tile.first_row = __shfl_sync(WARP, start + (wanted + tiles - tiles_end) * TOKENS, owner);
-        tile.rows = min(TOKENS, __shfl_sync(WARP, end, owner) - tile.first_row);
+        tile.first_row = __shfl_sync(WARP, held.origin + band * TOKENS, owner);
+        tile.rows = min(TOKENS, __shfl_sync(WARP, held.end, owner) - tile.first_row);
         return true;
       }
-      tiles_before = __shfl_sync(WARP, tiles_end, 31), rows_before = __shfl_sync(WARP, end, 31);
+      if ((first_expert += 32) >= p.experts) return false;
+      held =
+          Experts::scan<EARLY>(p, first_expert, __shfl_sync(WARP, held.end, 31), __shfl_sync(WARP, held.bands_end, 31));
     }
-    return false;
   }
 };

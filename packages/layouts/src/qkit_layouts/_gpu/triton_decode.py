@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Decoding a swizzled tile inside a Triton kernel."""
 
 import triton

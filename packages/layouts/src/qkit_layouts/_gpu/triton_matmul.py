@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """The portable matmul, and the transposed one that gradients need. A program has one tile of one expert's rows."""
 
 import triton
@@ -33,7 +32,7 @@ def _find(counts, tile, rows, experts, TOKENS: tl.constexpr, EXPERTS: tl.constex
 
 @triton.jit
 def _weights(data, scales, group, chunk, n, k, WARPS: tl.constexpr, NATIVE: tl.constexpr, RAGGED: tl.constexpr):
-    """bfloat16 [16 per group, 64]: one chunk of these groups. It is 0 outside the weight, whatever the padding holds."""
+    """bfloat16 [16 per group, 64]: one chunk of these groups. Padding never makes it infinite or NaN."""
     GROUPS: tl.constexpr = group.shape[0]
     chunks = tl.cdiv(k, 64)
     line = tl.reshape(4 * group[:, None] + tl.arange(0, 4)[None, :], (4 * GROUPS, 1))

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Conversions between number formats that the kernels share."""
 
 import triton

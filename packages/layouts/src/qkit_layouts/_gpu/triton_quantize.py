@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """MX encoding and decoding along the middle axis of contiguous tensors [outer, length, inner]."""
 
 import triton

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """The Hopper swizzles. Axes are named as in docs/layouts.md.
 
 Codes are handled as 32-bit words. Four words that hold the same one of the four interleaved bytes of four different
@@ -92,7 +91,7 @@ def swizzle_values_kernel(
     data, out, rows, columns, matrix_stride, row_stride, column_stride,
     RUN: tl.constexpr, GROUPS: tl.constexpr, CHUNKS: tl.constexpr, VERSION: tl.constexpr,
 ):  # fmt: skip
-    """`columns` and the first two strides count runs of RUN elements, which tells the compiler that they are aligned."""
+    """`columns` and the first two strides count runs of RUN elements, so the compiler knows that they are aligned."""
     columns *= RUN
     matrix_stride, row_stride = tl.cast(matrix_stride, tl.int64) * RUN, tl.cast(row_stride, tl.int64) * RUN
     matrix, group, chunk, place, inside = _tile(rows, columns * (data.dtype.element_ty.itemsize), GROUPS, CHUNKS)
@@ -156,5 +155,7 @@ def scales_kernel(
         values = tl.reshape(tl.load(plain, mask=(row < rows) & (block < blocks), other=0), (2, 2, 8, CHUNKS, 2))
         tl.store(swizzled, tl.reshape(tl.permute(values, (3, 0, 2, 4, 1)), (64 * CHUNKS,)), mask=byte < 64 * chunks)
     else:
-        values = tl.permute(tl.reshape(tl.load(swizzled, mask=byte < 64 * chunks), (CHUNKS, 2, 8, 2, 2)), (1, 4, 2, 0, 3))
+        values = tl.permute(
+            tl.reshape(tl.load(swizzled, mask=byte < 64 * chunks), (CHUNKS, 2, 8, 2, 2)), (1, 4, 2, 0, 3)
+        )
         tl.store(plain, tl.reshape(values, (32, 2 * CHUNKS)), mask=(row < rows) & (block < blocks))
