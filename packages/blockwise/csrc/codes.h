@@ -34,7 +34,7 @@ inline void nearest_by_bucket(const uint32_t* buckets, Scaled u, int n, uint8_t*
     ahead.touch(i);
     const Ints bits = Ints(load<Floats>(u.values + i) * u.factor);
     const Words key = Words(bits) ^ (Words(bits >> 31) | kSign);
-    store_third_bytes(codes + i, Words(_mm512_i32gather_epi32(__m512i(key >> 16), buckets, 4)) + key);
+    store_third_bytes(codes + i, Words(hardware_gather(buckets, __m512i(key >> 16))) + key);
   }
 #endif
   alignas(64) uint32_t keys[kPiece];

@@ -67,11 +67,17 @@ inline Words plus_products(Words sum, Bytes a, Bytes unsigned_b) {
   return sum;
 }
 
-// Gathers are fast on the processors that have AMX; see `gather`.
+// The gather instruction is fast on the processors that have AMX. Microcode makes it slow on AMD's and on older ones.
 inline const bool kFastGather = [] {
   unsigned a, b, c, d;
   return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 24 & 1);
 }();
+
+inline Floats hardware_gather(const void* table, __m512i index) {
+  __mmask16 all = 0xFFFF;
+  asm volatile("" : "+k"(all));  // or GCC drops the zeros, and each gather depends on the one before
+  return _mm512_mask_i32gather_ps(_mm512_setzero_ps(), all, index, table, 4);
+}
 #endif
 
 template <class Vector>
@@ -102,8 +108,7 @@ inline int32_t greatest(Ints v) {
   return std::max(std::max(parts[0][0], parts[0][1]), std::max(parts[0][2], parts[0][3]));
 }
 
-// Lane i is the four bytes at `address(i)`. Microcode makes the gather instruction slower than this on AMD's processors
-// and on many of Intel's.
+// Lane i is the four bytes at `address(i)`, by ordinary loads.
 template <class F>
 inline Floats gather(F address) {
   const auto at = [&](int i) { return load<float>(address(i)); };
@@ -123,9 +128,10 @@ inline Floats gather(F address) {
 
 // The entries of a table of 256 for the next kLanes codes.
 inline Floats look_up(const float* table, const uint8_t* codes) {
-#if defined(__AVX512F__)  // the table is only 16 vectors
+#if defined(__AVX512F__)
   const __m512i code = _mm512_cvtepu8_epi32(load<__m128i>(codes));
-  const auto part = [&](int i) {
+  if (kFastGather) return hardware_gather(table, code);
+  const auto part = [&](int i) {  // the table is only 16 vectors
     return _mm512_permutex2var_ps(load<__m512>(table + 32 * i), code, load<__m512>(table + 32 * i + 16));
   };
   const auto pick = [&](int bit, __m512 clear, __m512 set) {

@@ -103,6 +103,7 @@ GROUPS = {
     "one token": [0, 1, 0, 1, 1, 0],
     "some rows": [20, 3],
     "many rows": [140, 1, 34],
+    "very many rows": [270, 5],
     "many experts": [*[0] * 22, 2] * 3,
     "no rows": [0, 0],
 }

@@ -47,6 +47,7 @@ def test_a_resumed_run_equals_an_unbroken_one(family, bits):
     kept = copy.deepcopy(saved)
     for p, q in zip(ps, qs, strict=True):
         q.data.copy_(p)
+    resumed.load_state_dict(resumed.state_dict())  # before any step, too
     resumed.load_state_dict(saved)
     assert_same(train(resumed, 3, 3).state_dict()["state"], train(unbroken, 3, 3).state_dict()["state"])
     assert_same(qs, ps)

@@ -20,6 +20,7 @@ ENCODE_TILES = {"signed": (4096, 2), "nf4": (4096, 4)}
 DECODE_TILE, STEP_TILE, STEP_LAPS = (4096, 4), (512, 2), 4
 LONGEST_BLOCK = 8192  # that registers hold
 FUSED_ROWS = 96  # with more rows of x, decoding all of W for cuBLAS is faster
+TALL_ROWS = 112  # for each expert: with more, Triton's tall tiles are faster
 _HOPPER_INT8 = {
     64: (64, 64, 256, 4, 4),
     128: (128, 64, 256, 4, 4),
@@ -87,6 +88,8 @@ def matmul_tiling(rows: int, matrices: int, run: int, dtype: torch.dtype, transp
     """Tile sizes along the rows of x and the rows and columns of W, warps and stages."""
     if rows <= max(matrices, 2) and not transposed:
         return 1, 8, 512 if run == 32 else 128, 4, 1
+    if rows > TALL_ROWS * matrices and run == 32 and dtype != torch.float32:
+        return (128, 64, 64, 4, 3) if transposed else (128, 128, 64, 8, 3)
     return 16 if rows <= 16 * matrices or dtype == torch.float32 else 64, 64, 64, 4, 1
 
 
@@ -117,7 +120,8 @@ def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> T
 def grouped_matmul_4bit(
     x: Tensor, w: Coded, counts: Tensor, gather: Tensor | None, top_k: int, bias: Tensor | None, transposed: bool
 ) -> Tensor:
-    if not transposed and cuda_matmul.takes(x, w):
+    few = len(x if gather is None else gather) <= TALL_ROWS * len(counts)
+    if not transposed and few and cuda_matmul.takes(x, w):
         return cuda_matmul.matmul(x, w, bias, counts, gather, top_k)
     return _triton_matmul(x, w, bias, counts, gather, top_k, transposed)
 

@@ -28,8 +28,8 @@ struct Arguments {
 };
 
 constexpr int THREADS = 32 * WARPS, HEIGHT = 16 * TILES, TOKENS = 8 * OCTETS, PITCH = HEIGHT + 4;
-// Whether a tile's registers are loaded again as soon as it is done. With four tiles that measured slower.
-constexpr bool REFILL_EARLY = TILES == 2 && OCTETS == 1;
+// Whether a tile's registers are loaded again as soon as it is done. Elsewhere that was slower, or spilled.
+constexpr bool REFILL_EARLY = TILES == 2 && OCTETS == 1 && !NESTED;
 
 #if BFLOAT
 #define HALF "bf16"

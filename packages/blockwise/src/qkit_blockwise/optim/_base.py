@@ -175,7 +175,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"state_dict must have groups of {sizes[0]} parameters, got {sizes[1]}")
             groups = []
             for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
-                group = {key: ours[key] for key in self.defaults} | theirs
+                group = {key: ours[key] for key in self.defaults if key in ours} | theirs
                 check_choice("format_version", group.pop("format_version", 1), (FORMAT_VERSION,))
                 groups.append(self._checked(group, running=True))
                 for p, index in zip(ours["params"], theirs["params"], strict=True):
