@@ -93,7 +93,7 @@ def test_nan_padding_is_harmless_in_both_directions(backend, device, sm_first, s
     assert_same(*(torch.autograd.grad(y, logits, grad[: len(y)])[0] for y in (data.gate_scal, expected)))
 
 
-# Sizes for each way of counting: alone, summed, scanned, and a scan of more than one pass.
+# Sizes for each way of counting: alone, summed, scanned, and blocks of several tiles.
 @pytest.mark.parametrize("tokens", [1, 16, 17, 600, 40000])
 @pytest.mark.parametrize(("experts", "k"), [(32, 4), (256, 8), (2048, 3)])
 def test_every_size_equals_the_cpu(backend, device, tokens, experts, k):
@@ -105,6 +105,16 @@ def test_every_size_equals_the_cpu(backend, device, tokens, experts, k):
     first, again = (tensors_of(qr.routing(logits.to(device), k)) for _ in range(2))
     assert_same(first, want)
     torch.testing.assert_close(first, again, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("enough_blocks", "tokens"), [(2, 75), (5000, 20000)], ids=["long blocks", "long scan"])
+def test_the_paths_of_huge_batches(backend, device, monkeypatch, enough_blocks, tokens):
+    if backend == "reference" or (backend == "interpreter" and tokens > 100):
+        pytest.skip("nothing to compare, or minutes in the interpreter")
+    monkeypatch.setattr("qkit_routing._gpu.kernels._ENOUGH_BLOCKS", enough_blocks)
+    logits = torch.randn(tokens, 24).half()
+    want = {key: t.to(device) for key, t in tensors_of(qr.routing_torch(logits, 7, n_rows=tokens - 9)).items()}
+    assert_same(tensors_of(qr.routing(logits.to(device), 7, n_rows=tokens - 9)), want)
 
 
 def test_zero_tokens(backend, device):

@@ -9,6 +9,7 @@ import pytest
 import qkit_routing as qr
 import torch
 from helpers import assert_same, tensors_of
+from torch.fx.experimental.proxy_tensor import make_fx
 
 OPS = torch.ops.qkit_routing
 
@@ -99,7 +100,9 @@ def test_every_kernel_compiles_with_no_gpu(arch):
     assert done.returncode == 0, done.stderr
     built = {name.removesuffix("_kernel") for name in done.stdout.split()}
     assert built == {
-        "select",
+        "topk",
+        "alone",
+        "rank",
         "router",
         "compact",
         "scan",
@@ -110,3 +113,10 @@ def test_every_kernel_compiles_with_no_gpu(arch):
         "combine",
         "row_products",
     }
+
+
+def test_a_tracer_sees_the_op_that_eager_calls_skip(device):
+    logits = torch.randn(5, 8, device=device)
+    traced = make_fx(lambda x: qr.routing(x, 2)[1].src_indx)(logits)
+    assert "qkit_routing.route" in traced.code
+    assert torch.equal(traced(-logits), qr.routing(-logits, 2)[1].src_indx)

@@ -36,6 +36,21 @@ def _gpu_forms() -> ModuleType:
 FORMS: dict[str, Callable[[], ModuleType]] = {"default": lambda: reference, "cuda": _gpu_forms}
 
 
+def unobserved(x: torch.Tensor) -> bool:
+    """Whether the dispatcher would only hand `x` to the GPU form: nothing traces, transforms or differentiates it."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not torch.Tensor
+        or not x.is_cuda
+        or x.is_neg()
+        or x.requires_grad
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
 def operation(
     name: str,
     schema: str,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from . import reference
-from ._ops import operation
+from ._ops import FORMS, operation, unobserved
 from .data import Routing, routing_from
 from .prune import local_experts, prune_routing
 from .reference import PLAIN, SOFTMAX_OF_ALL, SOFTMAX_OF_CHOSEN, Sorted
@@ -62,7 +62,9 @@ def routing(
     arguments = checked_arguments(_NAMES, logits, n_expts_act, expt_indx, n_rows)
     weighting, n_experts, k = SOFTMAX_OF_ALL if sm_first else SOFTMAX_OF_CHOSEN, logits.shape[1], arguments[-1]
     if simulated_ep == 1:
-        gate_scal, gates, positions, tables = _route(*arguments, weighting)
+        # The dispatcher's two trips through Python are a fifth of an eager call.
+        direct = expt_indx is None and arguments[2] is None and unobserved(logits)
+        gate_scal, gates, positions, tables = (FORMS["cuda"]().route if direct else _route)(*arguments, weighting)
         return routing_from(gate_scal, gates, positions, tables, n_experts, k)
     local = local_experts(n_experts, simulated_ep)
     vals, ids, words = topk_op(*arguments, weighting)

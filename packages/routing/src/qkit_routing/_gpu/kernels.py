@@ -9,19 +9,23 @@ from .. import reference
 from .._checks import MOST_GATES_OF_AN_EXPERT, check_load
 from .._ops import warn_slow
 from ..align import new_aligned
-from ..data import table_sizes
+from ..data import BLOCK_SIZES, n_blocks, table_sizes
 from ..reference import Sorted
 from ..sort import new_sorted
 from . import triton_permute, triton_select, triton_sort
 from .launch import launch
 
-# A token's logits, and all pairs of a block's gates, must fit a program's registers.
+# A token's logits, and its gates, must fit a program's registers.
 MOST_EXPERTS, MOST_SLOTS = 2048, 128
-_BLOCK_GATES, _BLOCK_LOGITS = 128, 8192
-_WARPS, _ALONE_WARPS, _SCAN_WARPS = 4, 8, 8
+_TILE_GATES, _TILE_LOGITS = 128, 8192
+_ENOUGH_BLOCKS, _MOST_TILES = 1024, 16  # once the GPU is full, longer blocks leave fewer counts to scan
+_WARPS, _ALONE_WARPS = 4, 8
+_SCAN_EXPERTS = 4  # per program: 16 bytes of each row of counts
+_FEW_EXPERTS = 32  # up to which a large batch gains from sorting each tile before it is stored
 _CHUNK = 1024  # columns of a row per program: 16 bytes a thread
 
-_GIVEN = triton_select.GIVEN.value
+_GIVEN, _MAP_ENTRIES = triton_select.GIVEN.value, triton_sort.MAP_ENTRIES.value
+_SUMMED_COUNTS = triton_sort.SUMMED_COUNTS.value
 
 
 def _power_of_two(n: int) -> int:
@@ -43,11 +47,11 @@ def _dense(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
 def _tiling(experts: int, k: int) -> tuple[int, int, int, int, int]:
     """E, K, E_PAD, K_PAD and TOKENS. None depends on the number of tokens, so that batch sizes share builds."""
     wide, slots = max(_power_of_two(experts), 32), _power_of_two(k)
-    return experts, k, wide, slots, max(min(_BLOCK_GATES // slots, _BLOCK_LOGITS // wide), 1)
+    return experts, k, wide, slots, max(min(_TILE_GATES // slots, _TILE_LOGITS // wide), 1)
 
 
-def _table_jobs(length: int, wide: int) -> int:
-    return 4 * max(-(-length * wide // triton_sort.MAP_PAIRS.value), 1)
+def _table_jobs(length: int) -> int:
+    return 4 * max(-(-length // _MAP_ENTRIES), 1)
 
 
 def topk(
@@ -58,45 +62,30 @@ def topk(
         return reference.topk(x, given, limit, n_rows, k, weighting)
     tiling, words = _tiling(experts, k), x.new_empty(tokens, (experts + 31) // 32, dtype=torch.int32)
     out = x.new_empty(tokens, k), x.new_empty(tokens, k, dtype=torch.int16), words
-    tensors = *_dense(x, given, None, limit), *out, None
-    launch(
-        triton_select.select_kernel, -(-tokens // tiling[4]), tensors, (tokens, n_rows), (*tiling, 0, weighting), _WARPS
-    )
+    tensors = *_dense(x, given, limit), *out
+    launch(triton_select.topk_kernel, -(-tokens // tiling[4]), tensors, (tokens, n_rows), (*tiling, weighting), _WARPS)
     return out
 
 
 def _sort(source: tuple[Tensor | None, ...], like: Tensor, n_rows: int, experts: int, k: int, weighting: int) -> Sorted:
-    """`source` is the first four arguments of `block_gates`, and `like` has a row per token and the weights' dtype."""
+    """`source` is the first four arguments of `tile_gates`, and `like` has a row per token and the weights' dtype."""
     tokens, tiling = like.shape[0], _tiling(experts, k)
-    wide, blocks = tiling[2], max(-(-tokens // tiling[4]), 1)
-    gate_scal, gates, positions, tables = out = new_sorted(like, tokens * k, experts)
-    mapped, length = 0 if source[2] is None else source[2].shape[0], table_sizes(tokens * k, experts)[-1]
-    counted, counts = triton_sort.ALONE, None
-    if blocks > 1:
-        counted, counts = triton_sort.SUMMED, gates.new_empty(blocks + 1, wide)
-        chosen = (None, None) if weighting == _GIVEN else (like.new_empty(tokens, k), gates.new_empty(tokens, k))
-        tensors = *source, *chosen, None, counts
-        launch(triton_select.select_kernel, blocks, tensors, (tokens, n_rows), (*tiling, mapped, weighting), _WARPS)
-        if weighting != _GIVEN:
-            source, weighting = (*chosen, None, None), _GIVEN
-        if blocks * wide > triton_sort.SUMMED_COUNTS.value:
-            counted = triton_sort.SCANNED
-            launch(
-                triton_sort.scan_kernel,
-                wide // triton_sort.SCAN_EXPERTS.value,
-                (counts,),
-                (blocks,),
-                (wide, 256 if blocks < 512 else 1024),
-                _SCAN_WARPS,
-            )
-    launch(
-        triton_sort.place_kernel,
-        blocks + _table_jobs(length, wide),
-        (*source, counts, gate_scal, gates, positions, tables),
-        (tokens, n_rows, blocks, length),
-        (*tiling, mapped, weighting, counted.value),
-        _ALONE_WARPS if blocks == 1 else _WARPS,
-    )
+    out, length = new_sorted(like, tokens * k, experts), n_blocks(tokens * k, experts, BLOCK_SIZES[0])
+    routed = *tiling, 0 if source[2] is None else source[2].shape[0], weighting
+    wide, n_tiles, jobs = tiling[2], -(-tokens // tiling[4]), _table_jobs(length)
+    if n_tiles <= 1:
+        launch(triton_sort.alone_kernel, 1 + jobs, (*source, *out), (tokens, n_rows, length), routed, _ALONE_WARPS)
+        return out
+    tiles = min(-(-n_tiles // _ENOUGH_BLOCKS), _MOST_TILES)
+    blocks = -(-n_tiles // tiles)
+    scratch = out[1].new_empty((blocks + 1) * wide + tokens * k)
+    launch(triton_sort.rank_kernel, blocks, (*source, scratch, out[2]), (tokens, n_rows, tiles), routed, _WARPS)
+    if scanned := blocks * wide > _SUMMED_COUNTS:
+        shape = wide, 256 if blocks <= 256 else 1024, _SCAN_EXPERTS
+        launch(triton_sort.scan_kernel, wide // _SCAN_EXPERTS, (scratch,), (blocks,), shape, _WARPS)
+    numbers = tokens * k, tiles * tiling[4] * k, blocks, length
+    constants = experts, wide, _TILE_GATES, scanned, tiles > 1 and wide <= _FEW_EXPERTS
+    launch(triton_sort.place_kernel, blocks + jobs, (scratch, *out), numbers, constants, _WARPS)
     return out
 
 
@@ -132,7 +121,7 @@ def expt_data(hist: Tensor, n_gates: int) -> Tensor:
     tables = hist.new_empty(sum(sizes), dtype=torch.int32)
     launch(
         triton_sort.tables_kernel,
-        _table_jobs(sizes[-1], wide),
+        _table_jobs(sizes[-1]),
         (hist.contiguous(), tables),
         (sizes[-1],),
         (experts, wide),
@@ -170,7 +159,7 @@ def compact(values: Tensor, ids: Tensor, words: Tensor, sentinel: int) -> tuple[
     if not k or not _covers(1, k):
         return reference.compact(values, ids, words, sentinel)
     out, slots = (values.new_empty(tokens, k), ids.new_empty(tokens, k)), _power_of_two(k)
-    constants = k, slots, _BLOCK_GATES // slots, words.shape[1]
+    constants = k, slots, _TILE_GATES // slots, words.shape[1]
     launch(
         triton_select.compact_kernel,
         -(-tokens // constants[2]),
@@ -193,7 +182,7 @@ def select(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    if n_group > MOST_SLOTS:  # groups are ranked pair by pair, as a block's gates are
+    if n_group > MOST_SLOTS:  # groups are ranked pair by pair
         warn_slow(f"the kernel takes up to {MOST_SLOTS} groups: {n_group} use PyTorch")
     if n_group > MOST_SLOTS or not _covers(experts, k):
         return reference.select(logits, bias, k, sigmoid, n_group, topk_group, renormalize, scale)

@@ -1,6 +1,7 @@
 """Launches Triton kernels with little host time."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -42,13 +43,14 @@ def launch(
         return None
     assert tensors[0] is not None
     index = tensors[0].get_device()
-    if index >= 0 and index != torch.cuda.current_device():
+    if index >= 0 and index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
             return launch(kernel, grid, tensors, numbers, constants, warps)
     early = _starts_early(index)
     addresses = [t if t is None else t.data_ptr() for t in tensors]
-    kinds = [t if t is None else t.dtype for t in tensors]
-    key = id(kernel), index, constants, warps, *kinds, *[not a or a % 16 == 0 for a in addresses]
+    key = id(kernel), index, constants, warps, *[t if t is None else t.dtype for t in tensors]
+    if math.gcd(16, *filter(None, addresses)) < 16:
+        key += tuple(not a or a % 16 == 0 for a in addresses)
     if (compiled := _COMPILED.get(key)) is not None:
         head = torch._C._cuda_getCurrentRawStream(index), compiled.function, compiled.packed_metadata
         compiled.run(grid, 1, 1, *head, None, None, None, *addresses, *numbers, *constants, early)  # no launch hooks

@@ -46,7 +46,16 @@ def _best(keys, K: tl.constexpr, K_PAD: tl.constexpr):
 
 
 @triton.jit
-def block_gates(
+def _load_rows(starts, real, E: tl.constexpr, E_PAD: tl.constexpr):
+    """[rows, E_PAD]. Loaded in parts, a row stays with few threads, and a reduction over it needs few shuffles."""
+    PARTS: tl.constexpr = min(E_PAD // 32, 4)
+    expert = tl.arange(0, PARTS)[None, :, None] * (E_PAD // PARTS) + tl.arange(0, E_PAD // PARTS)[None, None, :]
+    logits = tl.load(starts[:, :, None] + expert, mask=real[:, :, None] & (expert < E), other=0.0)
+    return tl.reshape(logits, (starts.shape[0], E_PAD))
+
+
+@triton.jit
+def tile_gates(
     x, given, expert_map, limit, n_rows, rows,
     E: tl.constexpr, K: tl.constexpr, E_PAD: tl.constexpr, K_PAD: tl.constexpr, MAPPED: tl.constexpr,
     WEIGHTING: tl.constexpr,
@@ -59,7 +68,7 @@ def block_gates(
     live = real & (slot < K)
     if given is None or WEIGHTING == SOFTMAX_OF_ALL:
         expert = tl.arange(0, E_PAD)[None, :]
-        logits = tl.load(x + rows.to(tl.int64) * E + expert, mask=real & (expert < E), other=0.0)
+        logits = _load_rows(x + rows.to(tl.int64) * E, real, E, E_PAD)
     if given is None:
         ids = _best(_keys(logits, expert, expert < E), K, K_PAD)
     else:
@@ -85,46 +94,27 @@ def block_gates(
 
 
 @triton.jit
-def count(ids, E_PAD: tl.constexpr):
-    """How many of a block's flat ids name each expert. They are at most 128, so a word can count for four experts.
-
-    Not `tl.histogram`: with Triton 3.6 on a GPU, it miscounted for some block shapes.
-    """
-    word = tl.arange(0, E_PAD // 4)[None, :]
-    packed = tl.sum(tl.where(ids[:, None] >> 2 == word, (1 << 8 * (ids & 3))[:, None], 0), 0)
-    return tl.reshape((packed[:, None] >> 8 * tl.arange(0, 4)[None, :]) & 255, (E_PAD,))
-
-
-@triton.jit
 def _either(a, b):
     return a | b
 
 
 @triton.jit(do_not_specialize=["tokens", "n_rows"])
-def select_kernel(
-    x, given, expert_map, limit, weights_out, ids_out, words_out, counts_out, tokens, n_rows,
+def topk_kernel(
+    x, given, limit, weights_out, ids_out, words_out, tokens, n_rows,
     E: tl.constexpr, K: tl.constexpr, E_PAD: tl.constexpr, K_PAD: tl.constexpr, TOKENS: tl.constexpr,
-    MAPPED: tl.constexpr, WEIGHTING: tl.constexpr, EARLY: tl.constexpr,
+    WEIGHTING: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """For a block of tokens, writes those of its weights, ids, bits and counts per expert that are wanted."""
     begin(EARLY)
     rows, slot = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, K_PAD)[None, :]
-    weights, ids = block_gates(x, given, expert_map, limit, n_rows, rows, E, K, E_PAD, K_PAD, MAPPED, WEIGHTING)
-    if weights_out is not None:
-        tl.store(weights_out + rows * K + slot, weights, mask=(rows < tokens) & (slot < K))
-        tl.store(ids_out + rows * K + slot, ids, mask=(rows < tokens) & (slot < K))
-    if words_out is not None:
-        WORDS: tl.constexpr = (E + 31) // 32
-        word = tl.arange(0, E_PAD // 32)[None, :]
-        bits = tl.where(ids[:, None, :] >> 5 == word[:, :, None], 1 << (ids[:, None, :] & 31), 0)
-        tl.store(
-            words_out + rows.to(tl.int64) * WORDS + word,
-            tl.reduce(bits, 2, _either),
-            mask=(rows < tokens) & (word < WORDS),
-        )
-    if counts_out is not None:
-        place = tl.program_id(0).to(tl.int64) * E_PAD + tl.arange(0, E_PAD)
-        tl.store(counts_out + place, count(tl.reshape(ids, (TOKENS * K_PAD,)), E_PAD))
+    weights, ids = tile_gates(x, given, None, limit, n_rows, rows, E, K, E_PAD, K_PAD, 0, WEIGHTING)
+    tl.store(weights_out + rows * K + slot, weights, mask=(rows < tokens) & (slot < K))
+    tl.store(ids_out + rows * K + slot, ids, mask=(rows < tokens) & (slot < K))
+    WORDS: tl.constexpr = (E + 31) // 32
+    word = tl.arange(0, E_PAD // 32)[None, :]
+    bits = tl.where(ids[:, None, :] >> 5 == word[:, :, None], 1 << (ids[:, None, :] & 31), 0)
+    tl.store(
+        words_out + rows.to(tl.int64) * WORDS + word, tl.reduce(bits, 2, _either), mask=(rows < tokens) & (word < WORDS)
+    )
 
 
 @triton.jit
