@@ -1,4 +1,4 @@
-"""The Hopper swizzles. Axes are named as in docs/layouts.md.
+"""The Hopper swizzles. Axes are named as in docs/mx-format.md.
 
 Codes are handled as 32-bit words. Four words that hold the same one of the four interleaved bytes of four different
 results take the bit moves together, so that each move serves sixteen bytes.
