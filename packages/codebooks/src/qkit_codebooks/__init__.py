@@ -4,7 +4,8 @@ from . import reference
 from ._checks import SlowPathWarning
 from .code import Code
 from .codebook import Codebook
-from .ldlq import QuantizedMatrix, quantize_matrix
+from .grouped import grouped_trellis_linear, grouped_trellis_matmul
+from .ldlq import QuantizedMatrix, quantize_matrices, quantize_matrix
 from .linear import rotated_matrix, trellis_linear
 from .matmul import decode_matrix, trellis_matmul
 from .search import viterbi
@@ -20,7 +21,10 @@ __all__ = [
     "SlowPathWarning",
     "decode_matrix",
     "default_table",
+    "grouped_trellis_linear",
+    "grouped_trellis_matmul",
     "hadamard",
+    "quantize_matrices",
     "quantize_matrix",
     "reference",
     "rotated_matrix",

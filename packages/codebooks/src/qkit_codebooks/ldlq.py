@@ -1,6 +1,7 @@
-"""Quantizes a weight matrix: incoherence processing, a scale search, then BlockLDLQ."""
+"""Quantizes weight matrices: incoherence processing, a scale search, then BlockLDLQ."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,9 @@ from .scale import search_scale
 from .search import tail_biting_path
 from .spec import MatrixSpec, fits_kernel_layout
 from .transform import sharded_hadamard
+
+# What the matrices of one search batch may hold between them. A CPU is busy with far fewer tiles than a GPU.
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 128 << 20, 2 << 30
 
 
 @dataclass(frozen=True)
@@ -57,40 +61,142 @@ def _shard_rms(rotated: Tensor, spec: MatrixSpec) -> Tensor:
     )
 
 
-def _round_blocks(
-    weight: Tensor, values: Tensor, feedback: Feedback, spec: MatrixSpec, seam: int | None
-) -> tuple[Tensor, Tensor]:
-    """The packed tiles and the error of a padded matrix, last column block first, each making up for those before."""
-    error, words = torch.empty_like(weight.T, memory_format=torch.contiguous_format), []
-    for start in reversed(range(0, weight.shape[1], spec.td_y)):
-        block, after = slice(start, start + spec.td_y), slice(start + spec.td_y, None)
-        target = weight[:, block]
-        if feedback.matrix is not None:
-            target = target + (feedback.matrix[after, block].T @ error[after]).T
-        states = tail_biting_path(to_tiles(target, spec)[:, 0], values, spec.code.K, seam)
-        error[block] = (weight[:, block] - from_tiles(values[states].flatten(1)[:, None], spec)).T
-        words.append(reference.pack(states, spec.code))
-    return torch.stack(words[::-1], dim=1), error.T
-
-
 def _energy(matrix: Tensor, hessian: Tensor | None) -> float:
     return float((matrix * (matrix if hessian is None else matrix @ hessian)).sum(dtype=torch.float64))
 
 
-def _signs(signs: tuple[Tensor, Tensor] | None, seed: int, weight: Tensor) -> tuple[Tensor, Tensor]:
-    sizes = weight.shape[::-1]
-    if signs is None:  # drawn on the CPU, so that every device gets the same
-        generator = torch.Generator().manual_seed(seed)
-        u, v = (2 * torch.randint(2, (size,), generator=generator, device="cpu") - 1 for size in sizes)
-        return u.to(weight), v.to(weight)
-    for i, (given, size) in enumerate(zip(signs, sizes, strict=True)):
-        check_shape(f"signs[{i}]", check_tensor(f"signs[{i}]", given), (size,))
+def _random_signs(seed: int, spec: MatrixSpec) -> tuple[Tensor, Tensor]:
+    generator = torch.Generator().manual_seed(seed)  # drawn on the CPU, so that every device gets the same
+    u, v = (2 * torch.randint(2, (size,), generator=generator, device="cpu") - 1 for size in spec.shape[::-1])
+    return u, v
+
+
+def _check_signs(signs: tuple[Tensor, Tensor], shape: torch.Size) -> None:
+    for i, (given, size) in enumerate(zip(signs, (shape[-1], shape[-2]), strict=True)):
+        check_shape(f"signs[{i}]", check_tensor(f"signs[{i}]", given), (*shape[:-2], size))
         if (wrong := given.abs() != 1).any():
             raise ValueError(f"signs[{i}] must hold only 1 and -1, got {given[wrong][0].item()}")
-    return signs[0].to(weight, copy=True), signs[1].to(weight, copy=True)
+
+
+class _Rounding:
+    """One matrix on its way through BlockLDLQ: rotated, padded and at the scale of the codebook."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        hessian: Tensor | None,
+        signs: tuple[Tensor, Tensor],
+        values: Tensor,
+        spec: MatrixSpec,
+        sigma_reg: float,
+        rho: float | None,
+    ) -> None:
+        (m, n), (height, width), self.spec = spec.shape, spec.padded_shape, spec
+        self.peak = float(weight.abs().max()) or 1.0  # divided out first, so that no square overflows or vanishes
+        weight = (weight.to(torch.promote_types(weight.dtype, torch.float32)) / self.peak).float()
+        self.u, self.v = (given.to(weight, copy=True) for given in signs)
+        rotated, self.feedback = rotate(weight, self.u, self.v, spec), feedback_for(hessian, self.u, spec, sigma_reg)
+        alpha = _shard_rms(rotated, spec) / values.float().square().mean().sqrt()
+        scaled = F.pad(rotated / alpha.where(alpha > 0, 1), (0, width - n, 0, height - m))
+        rho = search_scale(scaled, values, self.feedback, spec) if rho is None else rho
+        self.weight, self.alpha, self.energy = scaled * rho, alpha / rho, _energy(rotated, self.feedback.hessian)
+        self.error = scaled.new_empty(width, height)  # transposed, so that the finished columns lie together
+
+    def target(self, block: slice) -> Tensor:
+        """A column block, moved so as to make up for the errors to its right."""
+        if self.feedback.matrix is None:
+            return self.weight[:, block]
+        return self.weight[:, block] + (self.feedback.matrix[block.stop :, block].T @ self.error[block.stop :]).T
+
+    def result(self, words: Tensor, tlut: Tensor | None) -> QuantizedMatrix:
+        spec, (m, n), alpha = self.spec, self.spec.shape, self.alpha.flatten() * self.peak
+        proxy_error = _energy(self.error.T[:m, :n] * self.alpha, self.feedback.hessian) / (self.energy or 1.0)
+        SU, SV = (self.u * alpha, self.v) if spec.rcp == 1 else (self.u, self.v * alpha)
+        return QuantizedMatrix(spec, store_tiles(words, spec), tlut, SU, SV, proxy_error, self.feedback.note)
+
+
+def _round_together(
+    batch: list[_Rounding], values: Tensor, tlut: Tensor | None, seam: int | None
+) -> list[QuantizedMatrix]:
+    """Last column block first, with one search for that block of every matrix."""
+    spec, words = batch[0].spec, []
+    for start in reversed(range(0, spec.padded_shape[1], spec.td_y)):
+        block = slice(start, start + spec.td_y)
+        targets = torch.cat([matrix.target(block) for matrix in batch])
+        states = tail_biting_path(to_tiles(targets, spec)[:, 0], values, spec.code.K, seam)
+        rounded = from_tiles(values.index_select(0, states.flatten()).view(len(states), 1, -1), spec)
+        for matrix, own in zip(batch, rounded.chunk(len(batch)), strict=True):
+            matrix.error[block] = (matrix.weight[:, block] - own).T
+        words.append(reference.pack(states, spec.code))
+    packed = torch.stack(words[::-1], dim=1).chunk(len(batch))
+    return [matrix.result(own.clone(), tlut) for matrix, own in zip(batch, packed, strict=True)]
 
 
 @torch.no_grad()
+def quantize_matrices(
+    weights: Tensor,
+    hessians: Sequence[Tensor | None],
+    codebook: Codebook,
+    *,
+    layout: str | None = None,
+    td_x: int = 16,
+    td_y: int = 16,
+    rcp: int = 0,
+    tp_rank: int = 8,
+    sigma_reg: float = 0.01,
+    scale_override: float | None = None,
+    seam: int | None = None,
+    seed: int = 0,
+    signs: tuple[Tensor, Tensor] | None = None,
+) -> list[QuantizedMatrix]:
+    """`quantize_matrix` for a stack [B, out_features, in_features], whose searches run as one batch.
+
+    Matrix i has `hessians[i]` and the signs of `seed + i`, or row i of `signs` ([B, in_features], [B, out_features]).
+    No matrix affects another. The results share one spec and one copy of the table.
+    """
+    check_float("weights", weights)
+    if weights.dim() != 3 or 0 in weights.shape[1:]:
+        raise ValueError(f"weights must be a stack of matrices with rows and columns, got shape {list(weights.shape)}")
+    count, m, n = weights.shape
+    if not isinstance(hessians, Sequence | Tensor):
+        raise TypeError(f"hessians must be a sequence of tensors or Nones, got {type(hessians).__name__}")
+    if len(hessians) != count:
+        raise ValueError(f"hessians must have one entry for each of the {count} matrices, got {len(hessians)}")
+    for i, (weight, hessian) in enumerate(zip(weights, hessians, strict=True)):
+        check_finite(f"weights[{i}]", weight)
+        if hessian is not None:
+            check_float(f"hessians[{i}]", hessian, (n, n))
+            check_same_device("weights", weights, **{f"hessians[{i}]": hessian})
+    if not 0 <= sigma_reg < math.inf:
+        raise ValueError(f"sigma_reg must be finite and not negative, got {sigma_reg}")
+    if scale_override is not None and not 0 < scale_override < math.inf:
+        raise ValueError(f"scale_override must be finite and positive, got {scale_override}")
+    if seam is not None:
+        check_int("seam", seam, 1)
+    if signs is not None:
+        _check_signs(signs, weights.shape)
+    if layout is None:
+        layout = "kernel" if fits_kernel_layout(codebook.code, td_x, td_y) else "plain"
+    spec = MatrixSpec(codebook.code, m, n, layout, td_x, td_y, rcp, tp_rank)
+    values = codebook.values(weights.device)
+    if not values.any():
+        raise ValueError("tlut must hold a value other than zero")
+    tlut = None if codebook.tlut is None else codebook.tlut.detach().to(weights.device, copy=True)
+
+    def start(i: int) -> _Rounding:
+        own = _random_signs(seed + i, spec) if signs is None else (signs[0][i], signs[1][i])
+        return _Rounding(weights[i], hessians[i], own, values, spec, sigma_reg, scale_override)
+
+    height, width = spec.padded_shape
+    held = 8 * width * (height + width)  # float32: the weight and its error, the Hessian and its factor
+    step = max((_CPU_BATCH_BYTES if weights.is_cpu else _GPU_BATCH_BYTES) // held, 1)
+    results = []
+    with torch.autocast(weights.device.type, enabled=False):
+        for first in range(0, count, step):
+            results += _round_together([start(i) for i in range(count)[first : first + step]], values, tlut, seam)
+    return results
+
+
 def quantize_matrix(
     weight: Tensor,
     hessian: Tensor | None,
@@ -125,37 +231,13 @@ def quantize_matrix(
     if weight.dim() != 2 or 0 in weight.shape:
         raise ValueError(f"weight must be a matrix with at least one row and column, got shape {list(weight.shape)}")
     check_finite("weight", weight)
-    m, n = weight.shape
     if hessian is not None:
-        check_float("hessian", hessian, (n, n))
+        check_float("hessian", hessian, (weight.shape[1],) * 2)
         check_same_device("weight", weight, hessian=hessian)
-    if not 0 <= sigma_reg < math.inf:
-        raise ValueError(f"sigma_reg must be finite and not negative, got {sigma_reg}")
-    if scale_override is not None and not 0 < scale_override < math.inf:
-        raise ValueError(f"scale_override must be finite and positive, got {scale_override}")
-    if seam is not None:
-        check_int("seam", seam, 1)
-    if layout is None:
-        layout = "kernel" if fits_kernel_layout(codebook.code, td_x, td_y) else "plain"
-    spec = MatrixSpec(codebook.code, m, n, layout, td_x, td_y, rcp, tp_rank)
-    values = codebook.values(weight.device)
-    if not values.any():
-        raise ValueError("tlut must hold a value other than zero")
-
-    with torch.autocast(weight.device.type, enabled=False):
-        peak = float(weight.abs().max()) or 1.0  # divided out first, so that no square overflows or vanishes
-        weight = (weight.to(torch.promote_types(weight.dtype, torch.float32)) / peak).float()
-        u, v = _signs(signs, seed, weight)
-        rotated, feedback = rotate(weight, u, v, spec), feedback_for(hessian, u, spec, sigma_reg)
-        alpha = _shard_rms(rotated, spec) / values.float().square().mean().sqrt()
-        height, width = spec.padded_shape
-        scaled = F.pad(rotated / alpha.where(alpha > 0, 1), (0, width - n, 0, height - m))
-        rho = search_scale(scaled, values, feedback, spec) if scale_override is None else scale_override
-        words, error = _round_blocks(scaled * rho, values, feedback, spec, seam)
-        alpha = alpha / rho
-        proxy_error = _energy(error[:m, :n] * alpha, feedback.hessian) / (_energy(rotated, feedback.hessian) or 1.0)
-
-    alpha = alpha.flatten() * peak
-    SU, SV = (u * alpha, v) if rcp == 1 else (u, v * alpha)
-    tlut = None if codebook.tlut is None else codebook.tlut.detach().to(weight.device, copy=True)
-    return QuantizedMatrix(spec, store_tiles(words, spec), tlut, SU, SV, proxy_error, feedback.note)
+    if signs is not None:
+        _check_signs(signs, weight.shape)
+        signs = signs[0][None], signs[1][None]
+    return quantize_matrices(
+        weight[None], [hessian], codebook, layout=layout, td_x=td_x, td_y=td_y, rcp=rcp, tp_rank=tp_rank,
+        sigma_reg=sigma_reg, scale_override=scale_override, seam=seam, seed=seed, signs=signs,
+    )[0]  # fmt: skip

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..factors import LARGEST_DENSE, factor, factor_order
+from ..reference.grouped import each_expert
 from ..spec import MatrixSpec
 from .library import call
 
@@ -89,3 +90,34 @@ def trellis_linear(
     rotated = x.new_zeros(len(x), spec.padded_shape[1], dtype=torch.float32)
     y = _product(_transform(x, rotated, True, spec.in_shards, SU, None, None), trellis, tlut, spec)
     return _transform(y, y, False, spec.out_shards, None, SV, bias).to(x.dtype)
+
+
+def grouped_trellis_matmul(
+    x: Tensor, trellis: Tensor, tlut: Tensor | None, counts: Tensor, spec: MatrixSpec, gather: Tensor | None, top_k: int
+) -> Tensor:
+    table = _floats(tlut)
+
+    def run(rows: Tensor, e: int) -> Tensor:
+        return trellis_matmul(rows, trellis[e], table, spec)
+
+    return each_expert(run, x, counts, gather, top_k, spec.out_features)
+
+
+def grouped_trellis_linear(
+    x: Tensor,
+    trellis: Tensor,
+    tlut: Tensor | None,
+    SU: Tensor,
+    SV: Tensor,
+    bias: Tensor | None,
+    counts: Tensor,
+    spec: MatrixSpec,
+    gather: Tensor | None,
+    top_k: int,
+) -> Tensor:
+    table = _floats(tlut)
+
+    def run(rows: Tensor, e: int) -> Tensor:
+        return trellis_linear(rows, trellis[e], table, SU[e], SV[e], None if bias is None else bias[e], spec)
+
+    return each_expert(run, x, counts, gather, top_k, spec.out_features)

@@ -1,5 +1,6 @@
 """Every operation in plain PyTorch. These define the results, run on any device, and check no arguments."""
 
+from .grouped import grouped_trellis_linear, grouped_trellis_matmul
 from .layer import decode_matrix, trellis_linear, trellis_matmul
 from .packing import pack, pack_matrix, unpack, unpack_matrix
 from .search import viterbi
@@ -9,6 +10,8 @@ from .transform import hadamard
 __all__ = [
     "decode",
     "decode_matrix",
+    "grouped_trellis_linear",
+    "grouped_trellis_matmul",
     "hadamard",
     "pack",
     "pack_matrix",
