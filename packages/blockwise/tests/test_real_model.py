@@ -1,4 +1,4 @@
-"""Fine-tunes a real model from the Hugging Face Hub. Takes about ten minutes on two cores."""
+"""Fine-tunes a real model from the Hugging Face Hub. Takes a quarter of an hour on one core."""
 
 from pydoc_data.topics import topics
 

@@ -15,7 +15,7 @@ from .._rules import Batch
 from .library import call, library, supported_builds, words
 from .search import search_for, state_tables
 
-FUSED_ROWS = 48  # with more rows of x, decoding panels for torch's matmul is faster
+FUSED_ROWS = 96  # with more rows of x, decoding panels for torch's matmul is faster
 VNNI_ROWS = 24  # with more, oneDNN is faster
 PANEL_VALUES = 1 << 22
 STEP_TILE = 4096  # kTile in step.cpp
