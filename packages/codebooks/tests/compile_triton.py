@@ -4,7 +4,7 @@ import sys
 
 import triton
 from qkit_codebooks import Code, MatrixSpec
-from qkit_codebooks._gpu import triton_matmul, triton_transform, triton_viterbi
+from qkit_codebooks._gpu import triton_grouped, triton_matmul, triton_schedule, triton_transform, triton_viterbi
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -41,12 +41,27 @@ for spec, dtype in (
             stored | {"x": dtype, "y": dtype},
             triton_matmul.constants(spec) | {"BATCH": 16},
         )
+        pointers = stored | {"x": dtype, "y": "*fp32", "bands": "*i32"}
+        build(triton_grouped.packed_kernel, pointers, triton_grouped.packed_constants(spec))
 
-for n, shards, exact, inward in (
-    (8192, 1, False, True),
-    (11008, 1, False, False),
-    (28672, 1, True, False),
-    (24, 4, True, True),
+for dtype, size in (("*bf16", 2), ("*fp32", 4)):
+    tiling = dict(triton_grouped.decoded_tiling(size, 99 << 10))
+    options = {name: tiling.pop(name) for name in ("num_warps", "num_stages")}
+    pointers = {"x": dtype, "matrices": dtype, "y": dtype, "bands": "*i32"}
+    build(triton_grouped.decoded_kernel, pointers, tiling | {"column_stride": 1}, **options)
+
+for counts, gather in (("*i32", "*i64"), ("*i64", None)):
+    pointers = dict.fromkeys(("experts", "tokens", "bands"), "*i32") | {"counts": counts, "gather": gather}
+    build(triton_schedule.schedule_kernel, pointers, {"BLOCK": triton_schedule.BLOCK, "EARLY": ARCH >= 90}, num_warps=1)
+build(triton_schedule.gather_kernel, {"x": "*bf16", "tokens": "*i32", "out": "*bf16"}, {"BLOCK": 1024})
+
+for n, shards, exact, inward, grouped in (
+    (8192, 1, False, True, False),
+    (11008, 1, False, False, False),
+    (28672, 1, True, False, False),
+    (24, 4, True, True, False),
+    (2880, 2, False, True, True),
+    (5760, 1, False, False, True),
 ):
     pointers = dict.fromkeys(("pre", "post", "bias")) | dict.fromkeys(("pre",) if inward else ("post", "bias"), "*fp32")
     pointers |= {
@@ -55,6 +70,8 @@ for n, shards, exact, inward in (
         "out": "*fp32" if exact else "*fp16",
         "left": "*fp16",
         "right": "*fp16",
+        "experts": "*i32" if grouped else None,
+        "tokens": "*i32" if grouped and inward else None,
     }
     constants = triton_transform.constants(n, shards, inward, exact, ARCH >= 90) | {"NORMALISE": inward}
     build(triton_transform.transform_kernel, pointers, constants, num_warps=4)

@@ -29,6 +29,7 @@ def test_cuda_kernels_compile(gpu):
         cuda_viterbi.plan(12, 8, 1, single, 1, gpu),
         cuda_matmul.plan_matmul(LATTICE[3], 256, 1, (half, half, single), True, gpu),
         cuda_matmul.plan_matmul(HYB[2], 128, 4, (single, brain, brain), False, gpu),
+        cuda_matmul.plan_matmul(LATTICE[4], 180, 1, (half, half, single), True, gpu, bands=28),
         cuda_transform.plan(8192, True, (brain, half, single, single), gpu),
         cuda_transform.plan(16384, False, (single, brain, half, brain), gpu),
         cuda_matmul.plan_decode(Code(12, 7, 1, "lattice", 9), brain, half),
@@ -65,4 +66,5 @@ def test_triton_kernels_compile(arch):
         [sys.executable, script, arch], env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {"viterbi_kernel", "decode_kernel", "matmul_kernel", "transform_kernel"}
+    names = "viterbi", "decode", "matmul", "transform", "packed", "decoded", "schedule", "gather"
+    assert set(done.stdout.split()) == {f"{name}_kernel" for name in names}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from helpers import codebook_of, golden, load, rel, spec_of
-from qkit_codebooks import Codebook, quantize_matrix, trellis_linear
+from qkit_codebooks import Codebook, ldlq, quantize_matrices, quantize_matrix, trellis_linear
 from qkit_codebooks.hessian import feedback_for
 from qkit_codebooks.ldlq import rotate
 
@@ -124,3 +124,31 @@ def test_zero_weights_stay_zero_and_seeds_decide(device):
 def test_bad_arguments(changes, message):
     with pytest.raises(ValueError, match=message):
         quantize_matrix(**{"weight": torch.ones(4, 4), "hessian": None, "codebook": BOOK} | changes)
+
+
+def test_a_stack_is_quantized_like_its_matrices_alone(device, monkeypatch):
+    for name in ("_CPU_BATCH_BYTES", "_GPU_BATCH_BYTES"):
+        monkeypatch.setattr(ldlq, name, 3 * 8 * 64 * 128)  # a batch of three, then one
+    weights, hessians = zip(*(problem(40, 48, device) for _ in range(4)), strict=True)
+    hessians = [hessians[0], None, hessians[2] * torch.nan, hessians[3]]
+    results = quantize_matrices(torch.stack(weights), hessians, BOOK, seed=5)
+    assert [result.note is None for result in results] == [True, True, False, True]
+    for i, result in enumerate(results):
+        alone = quantize_matrix(weights[i], hessians[i], BOOK, seed=5 + i)
+        assert all(torch.equal(getattr(result, name), getattr(alone, name)) for name in ("trellis", "SU", "SV"))
+        assert (result.spec, result.proxy_error) == (alone.spec, alone.proxy_error)
+        assert result.tlut is results[0].tlut
+
+
+@pytest.mark.parametrize(
+    ("weights", "hessians", "message"),
+    [
+        (torch.ones(4, 4), [None] * 4, r"weights must be a stack of matrices .*, got shape \[4, 4\]"),
+        (torch.ones(2, 4, 4), [None], "hessians must have one entry for each of the 2 matrices, got 1"),
+        (torch.ones(2, 4, 4), [None, torch.eye(3)], r"hessians\[1\] must have shape \[4, 4\]"),
+        (torch.full((1, 4, 4), torch.inf), [None], r"weights\[0\] must be finite"),
+    ],
+)
+def test_a_bad_stack_is_refused(weights, hessians, message):
+    with pytest.raises(ValueError, match=message):
+        quantize_matrices(weights, hessians, BOOK)

@@ -4,11 +4,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ._checks import check_float, check_int, check_same_device, check_shape, check_tensor
 from ._dispatch import forms_for, operation
 from .spec import MatrixSpec, spec_of
+from .transform import sharded_hadamard
 
 MOST_ROWS = 2**30  # kernels count rows in 32 bits, and add two such counts
 _ROUTING = "Tensor counts, str spec, Tensor? gather, int top_k"
@@ -83,6 +85,78 @@ _matmul.register_fake(_new_output)
 _linear.register_fake(_new_output)
 
 
+@operation("grouped_transposed_matmul", "(Tensor y, Tensor trellis, Tensor? tlut, Tensor counts, str spec) -> Tensor")
+def _transposed(forms: ModuleType, y: Tensor, *arguments: Any) -> Tensor:
+    return forms_for(forms, y.dtype).grouped_transposed_matmul(y, *arguments[:-1], spec_of(arguments[-1]))
+
+
+@_transposed.register_fake
+def _new_input(y: Tensor, *arguments: Any) -> Tensor:
+    return y.new_empty(y.shape[0], spec_of(arguments[-1]).in_features)
+
+
+def _sources(ctx: Any, rows: int, counts: Tensor, gather: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's expert and token. A row without one names a spare, one past the last."""
+    if ctx.needs_input_grad[2]:
+        raise RuntimeError("tlut requires a gradient, but stacked experts give it none: pass tlut.detach()")
+    row = torch.arange(rows, device=counts.device)
+    experts = torch.searchsorted(counts.long().clamp(0, rows).cumsum(0), row, right=True)
+    tokens = row if gather is None else gather.long() // ctx.top_k
+    return experts, tokens.where((experts < counts.shape[0]) & (tokens >= 0) & (tokens < ctx.tokens), ctx.tokens)
+
+
+def _pick(table: Tensor, index: Tensor) -> Tensor:
+    return F.pad(table, (0, 0, 0, 1)).index_select(0, index)
+
+
+def _sum_by(terms: Tensor, index: Tensor, count: int) -> Tensor:
+    terms = terms.to(torch.promote_types(terms.dtype, torch.float32))
+    return terms.new_zeros(count + 1, terms.shape[1]).index_add(0, index, terms)[:count]
+
+
+def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, trellis, tlut, counts, ctx.key, gather, ctx.top_k = inputs
+    ctx.save_for_backward(trellis, tlut, counts, gather)
+    ctx.tokens = x.shape[0]
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    trellis, tlut, counts, gather = ctx.saved_tensors
+    _, tokens = _sources(ctx, grad.shape[0], counts, gather)
+    return _sum_by(_transposed(grad, trellis, tlut, counts, ctx.key), tokens, ctx.tokens), *(None,) * 6
+
+
+def _keep_layer(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, trellis, tlut, SU, SV, _, counts, ctx.key, gather, ctx.top_k = inputs
+    ctx.save_for_backward(x if SU.requires_grad or SV.requires_grad else None, trellis, tlut, SU, SV, counts, gather)
+    ctx.tokens = x.shape[0]
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, trellis, tlut, SU, SV, counts, gather), spec = ctx.saved_tensors, spec_of(ctx.key)
+    needs_x, _, _, needs_SU, needs_SV, needs_bias = ctx.needs_input_grad[:6]
+    (experts, tokens), count = _sources(ctx, grad.shape[0], counts, gather), counts.shape[0]
+    # float16 has too little range for the gradients in between, which SV makes small.
+    product_dtype = torch.float32 if grad.dtype == torch.float16 else grad.dtype
+    grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    grad_x = grad_SU = grad_SV = None
+    if needs_x or needs_SU:
+        w = sharded_hadamard(grad * _pick(SV, experts), spec.out_shards, transpose=True)
+        back = _transposed(w.to(product_dtype), trellis, tlut, counts, ctx.key)
+        z = sharded_hadamard(back.to(grad.dtype), spec.in_shards)
+        grad_x = _sum_by(z * _pick(SU, experts), tokens, ctx.tokens) if needs_x else None
+        grad_SU = _sum_by(z * _pick(x, tokens), experts, count) if needs_SU else None
+    if needs_SV:  # recomputed, since SV may hold zeros and so cannot be divided out of the output
+        ones = torch.ones_like(SV)
+        unscaled = _linear(x.to(product_dtype), trellis, tlut, SU, ones, None, counts, ctx.key, gather, ctx.top_k)
+        grad_SV = _sum_by(grad * unscaled, experts, count)
+    return grad_x, None, None, grad_SU, grad_SV, _sum_by(grad, experts, count) if needs_bias else None, *(None,) * 4
+
+
+_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
+_linear.register_autograd(_linear_backward, setup_context=_keep_layer)
+
+
 def grouped_trellis_matmul(
     x: Tensor,
     trellis: Tensor,
@@ -95,8 +169,8 @@ def grouped_trellis_matmul(
 ) -> Tensor:
     """For rows sorted by expert, row i is `trellis_matmul` of `x[gather[i] // top_k]` with its expert's matrix.
 
-    Differentiable in x. The CPU refuses counts and indices that are out of range. A GPU does not wait to look: it
-    cuts the counts to the rows there are, and gives NaN for a row whose index is outside x.
+    Differentiable in x, but not in `tlut`. The CPU refuses counts and indices that are out of range. A GPU does not
+    wait to look: it cuts the counts to the rows there are, and gives NaN for a row whose index is outside x.
 
     Args:
         x: [tokens, in_features]. The result [rows, out_features] has its dtype.

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import reference
 from ._checks import check_finite, check_float, check_int, check_same_device, check_shape, check_tensor
 from .codebook import Codebook
-from .hessian import Feedback, feedback_for
+from .hessian import feedback_for
 from .linear import rotated_matrix
 from .reference.packing import from_tiles, store_tiles, to_tiles
 from .scale import search_scale

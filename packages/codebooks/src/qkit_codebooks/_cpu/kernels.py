@@ -103,6 +103,15 @@ def grouped_trellis_matmul(
     return each_expert(run, x, counts, gather, top_k, spec.out_features)
 
 
+def grouped_transposed_matmul(
+    y: Tensor, trellis: Tensor, tlut: Tensor | None, counts: Tensor, spec: MatrixSpec
+) -> Tensor:
+    def run(rows: Tensor, e: int) -> Tensor:
+        return (rows.float() @ decode_matrix(trellis[e], tlut, spec, torch.float32)).to(y.dtype)
+
+    return each_expert(run, y, counts, None, 1, spec.in_features)
+
+
 def grouped_trellis_linear(
     x: Tensor,
     trellis: Tensor,

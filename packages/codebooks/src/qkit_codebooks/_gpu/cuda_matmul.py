@@ -37,9 +37,18 @@ def _code_defines(code: Code, entry: torch.dtype, half: torch.dtype) -> dict[str
 
 @functools.cache
 def plan_matmul(
-    code: Code, down: int, octets: int, dtypes: tuple[torch.dtype, torch.dtype, torch.dtype], settled: bool, gpu: Gpu
+    code: Code,
+    down: int,
+    octets: int,
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+    settled: bool,
+    gpu: Gpu,
+    bands: int | None = None,
 ) -> Kernel:
-    """The kernel for `down` strips of 32 rows. `dtypes` are those of the table, x and the output."""
+    """The kernel for `down` strips of 32 rows. `dtypes` are those of the table, x and the output.
+
+    With `bands`, it is the kernel for stacked experts, tiled for about that many bands of rows.
+    """
     warps, octets = (_WARPS, octets) if gpu.shared_bytes >= 160 << 10 else (8, min(octets, 2))
 
     def shared_bytes(strips: int, stages: int) -> int:
@@ -48,10 +57,14 @@ def plan_matmul(
 
     # A processor runs its blocks one after another, and starting one costs about as much as half a strip.
     fitting = [s for s in range(2, 8 // octets + 1) if shared_bytes(s, 2) <= gpu.shared_bytes]
-    strips = min([1, *fitting], key=lambda s: math.ceil(down / s / gpu.processors) * (s + 0.5))
+    strips = min(
+        [1, *fitting], key=lambda s: math.ceil(math.ceil(down / s) * (bands or 1) / gpu.processors) * (s + 0.5)
+    )
     stages = max(s for s in range(2, _STAGES + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes)
     tiling = {"WARPS": warps, "STRIPS": strips, "OCTETS": octets, "STAGES": stages, "SETTLED": int(settled)}
-    defines = _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]}
+    defines = (
+        _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]} | ({"GROUPED": 1} if bands else {})
+    )
     size = shared_bytes(strips, stages)
     return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, gpu.overlaps_launches)
 
@@ -63,8 +76,29 @@ def matmul(x: Tensor, trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: to
     kernel = plan_matmul(spec.code, down, octets, (tlut.dtype, x.dtype, dtype), settled, gpu_of(x.device))
     y = x.new_empty(batch, spec.out_features, dtype=dtype)
     grid = math.ceil(down / kernel["STRIPS"]), math.ceil(batch / (8 * kernel["OCTETS"]))
-    launch(kernel, x.device, grid, x, trellis, tlut, y, batch, spec.out_features, across)
+    launch(kernel, x.device, grid, x, trellis, tlut, y, batch, spec.out_features, across, None)
     return y
+
+
+def plan_grouped(
+    spec: MatrixSpec,
+    rows: int,
+    experts: int,
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+    settled: bool,
+    gpu: Gpu,
+) -> Kernel:
+    """The counts stay on the device, so this plans for rows that pick their experts at random."""
+    octets = 1 if rows <= 5 * experts else 2 if rows <= 12 * experts else 4
+    busy = experts * (1 - (1 - 1 / experts) ** rows)
+    bands = math.ceil(max(busy, rows / (8 * octets) + busy / 2))
+    return plan_matmul(spec.code, spec.padded_shape[0] // 32, octets, dtypes, settled, gpu, bands)
+
+
+def grouped_matmul(kernel: Kernel, x: Tensor, trellis: Tensor, tlut: Tensor, bands: Tensor, y: Tensor) -> None:
+    """Fills the bands' rows of y. Tensors are aligned, x has the padded width, and bands fit the octets."""
+    blocks = len(bands) * math.ceil(y.shape[1] / (32 * kernel["STRIPS"]))
+    launch(kernel, x.device, (blocks, 1), x, trellis, tlut, y, *y.shape, x.shape[1] // 32, bands)
 
 
 @functools.cache

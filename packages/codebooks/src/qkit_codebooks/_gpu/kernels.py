@@ -6,7 +6,20 @@ from torch import Tensor
 
 from ..spec import MatrixSpec
 from . import cuda_matmul, cuda_transform, cuda_viterbi, triton_matmul, triton_transform, triton_viterbi
+from .grouped import grouped_transposed_matmul, grouped_trellis_linear, grouped_trellis_matmul
 from .nvrtc import aligned, usable
+
+__all__ = [
+    "decode_matrix",
+    "grouped_transposed_matmul",
+    "grouped_trellis_linear",
+    "grouped_trellis_matmul",
+    "hadamard",
+    "transforms",
+    "trellis_linear",
+    "trellis_matmul",
+    "viterbi",
+]
 
 # Each pass over 32 rows (16 in Triton) decodes the matrix again; past these, decoding it once for cuBLAS is faster.
 TUNED_BATCH, PORTABLE_BATCH = 96, 16

@@ -10,6 +10,8 @@
 //
 // Defined by the launcher: WARPS, STRIPS, OCTETS, STAGES, Out, and SETTLED: the kernel just before this one is our
 // transform, which lets this one start only when all earlier writes are done, so weights can be read at once.
+//
+// With GROUPED, D is a stack of experts, and a block's rows of x are one band of a schedule (triton_schedule.py).
 
 constexpr int THREADS = 32 * WARPS, X_OFFSET = STRIPS * GROUP_BYTES, STAGE_BYTES = X_OFFSET + OCTETS * 512;
 
@@ -37,11 +39,21 @@ __device__ __forceinline__ u32 x_place(int row, int piece) { return X_OFFSET + r
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i64 batch, i64 out_features,
-           i64 across) {
+           i64 across, const int4* bands) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+#ifdef GROUPED
+  const u32 down = (out_features + 31) / 32, blocks_per_band = (down + STRIPS - 1) / STRIPS;
+  if (!SETTLED) wait_for_earlier_kernels();
+  const int4 band = __ldcv(bands + blockIdx.x / blocks_per_band);  // past L1, which may predate the schedule
+  const int first_strip = blockIdx.x % blocks_per_band * STRIPS, first_row = band.y, rows = band.z;
+  const int strips = min(STRIPS, int(down) - first_strip);
+  if (rows == 0) return wait_for_earlier_kernels();  // the next kernel waits for this one alone
+  trellis += i64(band.x) * down * across * GROUP_BYTES;
+#else
   const int first_strip = blockIdx.x * STRIPS, first_row = blockIdx.y * 8 * OCTETS;
   const int strips = min(STRIPS, int(out_features + 31) / 32 - first_strip),
             rows = min(8 * OCTETS, int(batch) - first_row);
+#endif
   const int trips = (int(across) - warp + WARPS - 1) / WARPS;
   const u32 base = __cvta_generic_to_shared(shared_memory), ring = TABLE_BYTES + warp * STAGES * STAGE_BYTES;
 

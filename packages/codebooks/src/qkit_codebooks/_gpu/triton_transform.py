@@ -54,7 +54,7 @@ def _left_product(high, low, tile, EXACT: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def transform_kernel(
-    x, pre, post, bias, row_scale, out, left, right, rows, out_stride,
+    x, pre, post, bias, row_scale, out, left, right, rows, out_stride, experts, tokens,
     A: tl.constexpr, B: tl.constexpr, SHARDS: tl.constexpr, NORM: tl.constexpr, PITCH: tl.constexpr,
     HEIGHT: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
     EXACT: tl.constexpr, NORMALISE: tl.constexpr, EARLY: tl.constexpr,
@@ -72,9 +72,21 @@ def transform_kernel(
     for index in range(tl.program_id(0), rows, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
         whole = x + row * (N * SHARDS)
-        own_pre = pre
+        whole_pre, own_pre, whole_post, whole_bias = pre, pre, post, bias
+        if tokens is not None:
+            token = tl.load(tokens + row)
+            whole = x + tl.maximum(token, 0).to(tl.int64) * (N * SHARDS)
+        if experts is not None:
+            expert = tl.load(experts + row)
+            stacked = tl.maximum(expert, 0).to(tl.int64) * (N * SHARDS)
+            if pre is not None:
+                whole_pre = pre + stacked
+            if post is not None:
+                whole_post = post + stacked
+            if bias is not None:
+                whole_bias = bias + stacked
         if pre is not None:
-            own_pre = pre + shard
+            own_pre = whole_pre + shard
         middle, unit = _left_product(first_high, first_low, _load(whole + shard, own_pre, 0, A, B, DEPTH, WIDTH), EXACT)
         for start in range(DEPTH, A, DEPTH):
             tile = _load(whole + shard, own_pre, start, A, B, DEPTH, WIDTH)
@@ -92,18 +104,23 @@ def transform_kernel(
             common = unit
             if SHARDS > 1:
                 for start in range(0, A * SHARDS, DEPTH):
-                    others = _load(whole, pre, start, A * SHARDS, B, DEPTH, WIDTH)
+                    others = _load(whole, whole_pre, start, A * SHARDS, B, DEPTH, WIDTH)
                     common = tl.minimum(common, _unit(tl.max(tl.abs(others))))
             y *= common / unit * (NORM / 32)
-            tl.store(row_scale + row, 32 / common, mask=tl.program_id(1) + tl.program_id(2) == 0)
+            divisor = 32 / common
+            if tokens is not None:
+                divisor = tl.where(token < 0, float("nan"), divisor)
+            tl.store(row_scale + row, divisor, mask=tl.program_id(1) + tl.program_id(2) == 0)
         elif row_scale is not None:
             y *= NORM / unit * tl.load(row_scale + row)
         else:
             y *= NORM / unit
         if post is not None:
-            y *= tl.load(post + place, mask=inside).to(tl.float32)
+            y *= tl.load(whole_post + place, mask=inside).to(tl.float32)
         if bias is not None:
-            y += tl.load(bias + place, mask=inside).to(tl.float32)
+            y += tl.load(whole_bias + place, mask=inside).to(tl.float32)
+        if experts is not None:
+            y = tl.where(expert < 0, 0.0, y)
         tl.store(out + row * out_stride + place, y, mask=inside)
 
 
@@ -158,12 +175,16 @@ def transform(
     bias: Tensor | None = None,
     row_scale: Tensor | None = None,
     normalise: bool = False,
+    experts: Tensor | None = None,
+    tokens: Tensor | None = None,
 ) -> None:
     """out = post ⊙ M (pre ⊙ x) + bias on contiguous rows, each times its `row_scale`.
 
     With `normalise`, `row_scale` is instead written, and holds what each row was divided by.
+    `experts` and `tokens` come from a `Schedule`. The first picks each row's scales and bias from stacks, and makes
+    a row of no expert zero. The second picks its row of x, and makes the `row_scale` of a row of no token NaN.
     """
-    rows, n = len(x), x.shape[1] // shards
+    rows, n = len(out), x.shape[1] // shards
     early = x.is_cuda and gpu_of(x.device).overlaps_launches
     fixed = constants(n, shards, rows <= _FEW_ROWS, out.dtype == torch.float32, early)
     left, right = _matrices(n, transpose, fixed["PITCH"], x.device)
@@ -171,6 +192,6 @@ def transform(
     grid = min(rows, programs), fixed["PITCH"] // fixed["HEIGHT"], shards
     with torch.cuda.device_of(x):
         transform_kernel[grid](
-            x, pre, post, bias, row_scale, out, left, right, rows, out.stride(0),
+            x, pre, post, bias, row_scale, out, left, right, rows, out.stride(0), experts, tokens,
             **fixed, NORMALISE=normalise, num_warps=_WARPS, num_stages=1, launch_pdl=early,
         )  # fmt: skip

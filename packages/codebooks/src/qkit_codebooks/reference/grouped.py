@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ..spec import MatrixSpec
-from .layer import trellis_linear, trellis_matmul
+from .layer import decode_matrix, trellis_linear, trellis_matmul
 
 
 def each_expert(
@@ -36,6 +37,18 @@ def grouped_trellis_matmul(
         return trellis_matmul(rows, trellis[e], tlut, spec)
 
     return each_expert(run, x, counts, gather, top_k, spec.out_features)
+
+
+def grouped_transposed_matmul(
+    y: Tensor, trellis: Tensor, tlut: Tensor | None, counts: Tensor, spec: MatrixSpec
+) -> Tensor:
+    """y D for each row of y [rows, out_features] and the matrix of its expert: the gradient of the product."""
+    wide = torch.promote_types(y.dtype, torch.float32)
+
+    def run(rows: Tensor, e: int) -> Tensor:
+        return (rows.to(wide) @ decode_matrix(trellis[e], tlut, spec).to(wide)).to(y.dtype)
+
+    return each_expert(run, y, counts, None, 1, spec.in_features)
 
 
 def grouped_trellis_linear(
