@@ -42,6 +42,7 @@ def test_sums_beyond_float32_and_pairs_beyond_int16(backend, M):
 @given(
     M=st.integers(1, 9), K=st.integers(1, 5000), dtype=st.sampled_from(DTYPES), threshold=st.sampled_from([0, 2.7, 1e9])
 )
+@example(M=70, K=4096, dtype=torch.float16, threshold=4.0)
 def test_row_codes_match_the_reference(backend, M, K, dtype, threshold):
     x = strided(randn(M, K, dtype=dtype))
     got = qb.int8_vectorwise_quant(x, threshold)

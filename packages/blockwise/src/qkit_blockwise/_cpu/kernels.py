@@ -20,8 +20,6 @@ VNNI_ROWS = 24  # with more, oneDNN is faster
 PANEL_VALUES = 1 << 22
 STEP_TILE = 4096  # kTile in step.cpp
 
-int8_quantize = reference.int8_quantize  # a few passes over activations, which torch vectorises
-
 
 def _fresh(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
     out = like.new_empty(shape, dtype=dtype)
@@ -122,6 +120,16 @@ def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
         rows = a[begin : begin + 64].to(torch.int8 if vnni else torch.int16)
         call("qkit_matmul_vnni" if vnni else "qkit_matmul_int8", b, *b.shape, len(rows), rows, sums[begin:])
     return sums
+
+
+def int8_quantize(x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The reference, on few enough rows at a time that its float32 copies stay small."""
+    codes, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    outliers, height = x.new_zeros(x.shape[1], dtype=torch.bool), max(2**18 // x.shape[1], 1)
+    for rows in (slice(begin, begin + height) for begin in range(0, len(x), height)):
+        codes[rows], scales[rows], columns = reference.int8_quantize(x[rows], threshold)
+        outliers |= columns
+    return codes.masked_fill_(outliers, 0) if threshold else codes, scales, outliers
 
 
 int8_linear = functools.partial(reference.int8_linear, matmul=int8_matmul)
