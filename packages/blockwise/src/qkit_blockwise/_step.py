@@ -1,5 +1,6 @@
 """Checks the tensors of an optimizer step and runs it. The classes and the functions both come through here."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,10 @@ def check_lr(lr: float | Tensor, scheduled: bool = False) -> None:
     """A schedule may end a rounding error below 0, which must not stop a run."""
     if isinstance(lr, Tensor):
         check_tensor("lr", lr, (torch.float32, torch.float64), count=1)
-    if (not isinstance(lr, Tensor) or lr.is_cpu) and not 0 <= (abs(lr) if scheduled else lr) < float("inf"):
-        raise ValueError(f"lr must be finite and at least 0, got {float(lr)!r}")
+        if not lr.is_cpu:
+            return
+    if not math.isfinite(rate := float(lr)) or (rate < 0 and not scheduled):
+        raise ValueError(f"lr must be finite and at least 0, got {rate!r}")
 
 
 def check_table(name: str, table: Tensor | None, kind: str) -> None:
