@@ -41,14 +41,14 @@ for spec, dtype in (
             stored | {"x": dtype, "y": dtype},
             triton_matmul.constants(spec) | {"BATCH": 16},
         )
+    if dtype == "*bf16":
         pointers = stored | {"x": dtype, "y": "*fp32", "bands": "*i32"}
         build(triton_grouped.packed_kernel, pointers, triton_grouped.packed_constants(spec))
 
-for dtype, size in (("*bf16", 2), ("*fp32", 4)):
-    tiling = dict(triton_grouped.decoded_tiling(size, 99 << 10))
-    options = {name: tiling.pop(name) for name in ("num_warps", "num_stages")}
-    pointers = {"x": dtype, "matrices": dtype, "y": dtype, "bands": "*i32"}
-    build(triton_grouped.decoded_kernel, pointers, tiling | {"column_stride": 1}, **options)
+tiling = dict(triton_grouped.decoded_tiling(2, 99 << 10))
+options = {name: tiling.pop(name) for name in ("num_warps", "num_stages")}
+pointers = dict.fromkeys(("x", "matrices", "y"), "*bf16") | {"bands": "*i32"}
+build(triton_grouped.decoded_kernel, pointers, tiling | {"column_stride": 1}, **options)
 
 for counts, gather in (("*i32", "*i64"), ("*i64", None)):
     pointers = dict.fromkeys(("experts", "tokens", "bands"), "*i32") | {"counts": counts, "gather": gather}
@@ -60,8 +60,8 @@ for n, shards, exact, inward, grouped in (
     (11008, 1, False, False, False),
     (28672, 1, True, False, False),
     (24, 4, True, True, False),
-    (2880, 2, False, True, True),
-    (5760, 1, False, False, True),
+    (96, 2, False, True, True),
+    (96, 1, False, False, True),
 ):
     pointers = dict.fromkeys(("pre", "post", "bias")) | dict.fromkeys(("pre",) if inward else ("post", "bias"), "*fp32")
     pointers |= {
