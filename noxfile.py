@@ -61,7 +61,16 @@ def types(session: nox.Session) -> None:
 def cpu(session: nox.Session, package: str) -> None:
     """One package alone: references, C++ kernels, Triton in its interpreter, and GPU builds for sm_80 and sm_90."""
     install_for_tests(session, package)
-    pytest(session, f"packages/{package}/tests", "-m", "not slow", QKIT_TEST_DEVICE="cpu")
+    workers = "-n", "auto", "--maxprocesses=8", "--dist=worksteal"  # Triton's interpreter uses one core
+    pytest(
+        session,
+        f"packages/{package}/tests",
+        "-m",
+        "not slow",
+        *workers,
+        QKIT_TEST_DEVICE="cpu",
+        OMP_WAIT_POLICY="PASSIVE",
+    )
 
 
 @nox.session

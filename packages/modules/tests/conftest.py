@@ -38,7 +38,7 @@ def qkit(monkeypatch, capsys, device):
     """Runs the command. Returns what it printed, or raises SystemExit with its one line of complaint."""
 
     def run(*arguments):
-        on_device = [] if "--device" in arguments else ["--device", device]
+        on_device = [] if "--device" in arguments or arguments[0] in ("inspect", "export") else ["--device", device]
         monkeypatch.setattr(sys, "argv", ["qkit", *map(str, arguments), *on_device])
         capsys.readouterr()
         try:

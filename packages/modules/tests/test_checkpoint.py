@@ -1,15 +1,16 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from qkit_modules import load
-from qkit_modules.models import checkpoint
+from qkit_modules.models import job
 from qkit_modules.models.job import Job, write_checkpoint
 from safetensors.torch import load_file, save_file
 from tiny import rel, save_tiny
-from transformers import AutoModelForCausalLM
 
 DATA = Path(__file__).parent / "data"
 LAYER = "model.layers.0.mlp.up_proj"
@@ -24,10 +25,11 @@ def folder(tmp_path):
     return shutil.copytree(DATA / "checkpoint-v1", tmp_path / "copy")
 
 
-def test_version_1_still_opens(device):
-    expected = load_file(DATA / "checkpoint-v1-logits.safetensors", device)
+@pytest.mark.parametrize("name", ["checkpoint-v1", "checkpoint-v2"])
+def test_every_version_still_opens(device, name):
+    expected = load_file(DATA / f"{name}-logits.safetensors", device)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 3e-2)):
-        logits = load(DATA / "checkpoint-v1", device, dtype)(expected["tokens"]).logits
+        logits = load(DATA / name, device, dtype)(expected["tokens"]).logits
         assert logits.dtype == dtype
         assert rel(logits, expected["logits"]) <= tolerance
 
@@ -71,9 +73,28 @@ def test_a_loaded_model_saves_again_in_shards(kind, text, tmp_path):
     assert torch.equal(load(tmp_path / "again")(tokens).logits, model(tokens).logits)
 
 
-def test_plain_transformers_fails_loudly(folder):
+def test_transformers_opens_a_checkpoint_only_once_qkit_is_imported(tmp_path):
+    """Each format, and experts alone, in a process of its own."""
+    source, folders = save_tiny("mixtral", tmp_path / "source"), [DATA / "checkpoint-v1"]
+    for form, only in (("nf4", "q_proj"), ("int8", "q_proj"), ("mxfp4", "experts"), ("nf4", "experts")):
+        folders.append(quantize(source, tmp_path / f"{form}-{only}", None, format=form, include=(only,)).folder)
+    script = """
+import sys, pytest
+from transformers import AutoModelForCausalLM
+for folder in sys.argv[1:]:
     with pytest.raises(RuntimeError, match="mismatch"):
         AutoModelForCausalLM.from_pretrained(folder)
+import qkit_modules
+assert all(AutoModelForCausalLM.from_pretrained(folder).is_quantized for folder in sys.argv[1:])
+"""
+    first = """
+import sys, qkit_modules
+assert "transformers" not in sys.modules
+from transformers import AutoModelForCausalLM
+assert AutoModelForCausalLM.from_pretrained(sys.argv[1]).is_quantized
+"""
+    for run in [subprocess.Popen([sys.executable, "-c", code, *folders]) for code in (script, first)]:
+        assert run.wait() == 0
 
 
 @pytest.mark.parametrize(
@@ -82,10 +103,10 @@ def test_plain_transformers_fails_loudly(folder):
         (f"{LAYER}.weight", lambda t: t[1:], r"weight must have shape \[32, 48\], got \[31, 48\]"),
         (f"{LAYER}.weight", lambda t: t.half(), "weight must be torch.int16, got torch.float16"),
         (f"{LAYER}.tlut", lambda t: t[:256], r"tlut must have shape \[512, 2\]"),
-        (f"{LAYER}.SV", lambda t: t / 0, "SV must be finite"),
+        (f"{LAYER}.SV", lambda t: t / 0, "must be finite, but .*SV"),
         (f"{LAYER}.SU", lambda t: None, "SU is missing"),
         (f"{LAYER}.bias", lambda t: torch.zeros(112), "bias is not a tensor of this model"),
-        ("model.norm.weight", lambda t: t * torch.nan, "model.norm.weight must be finite"),
+        ("model.norm.weight", lambda t: t * torch.nan, "must be finite, but model.norm.weight"),
         ("model.norm.weight", lambda t: None, "model.norm.weight is missing"),
         ("model.embed_tokens.weight", lambda t: t[1:], "embed_tokens.weight must have shape"),
     ],
@@ -108,8 +129,8 @@ def test_tensors_that_disagree_with_the_config(folder, key, change, message):
         (lambda c, q, g: g["settings"].update(K="3"), "K must be an integer"),
         (lambda c, q, g: g["settings"].pop("layout"), "missing or unknown entries: layout"),
         (lambda c, q, g: g["layers"].append("model.norm"), "model.norm is not a linear layer"),
-        (lambda c, q, g: g.update(format="nf3"), "format must be one of trellis, got 'nf3'"),
-        (lambda c, q, g: q.update(format_version=2), "format_version must be 1, got 2"),
+        (lambda c, q, g: g.update(format="nf3"), "format must be one of .*trellis, got 'nf3'"),
+        (lambda c, q, g: q.update(format_version=3), "format_version must be from 1 to 2, got 3"),
         (lambda c, q, g: q.pop("groups"), "malformed"),
         (lambda c, q, g: c.update(intermediate_size=128), r"has shape \[128, 64\] in this model"),
     ],
@@ -134,16 +155,19 @@ def test_damaged_files(folder):
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-def test_a_failed_write_leaves_the_old_checkpoint_and_nothing_else(folder, llama, text, monkeypatch, failure):
+def test_a_failed_write_leaves_the_old_checkpoint_and_only_the_finished_blocks(
+    folder, llama, text, monkeypatch, failure
+):
     def fail(*_, **__):
         raise failure
 
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    monkeypatch.setattr(checkpoint, "save_file", fail)
+    monkeypatch.setattr(job, "write_weights", fail)
     for output in (folder, folder.parent / "new"):
         with pytest.raises(type(failure)):
             quantize(llama, output, text, overwrite=True)
-    assert list(folder.parent.iterdir()) == [folder]
+    assert {path.suffix for path in folder.parent.iterdir() if path != folder} == {".partial"}
+    assert not [path for path in folder.parent.glob("*.partial/*") if path.is_dir()]
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 

@@ -20,7 +20,7 @@ def test_quantize_then_eval_and_generate(qkit, llama, text, tmp_path, device):
     bits = 8 * sum(t.nbytes for name, t in stored.items() if "_proj." in name) / (2 * (4 * 64 * 64 + 3 * 64 * 112))
     assert f"{bits:.2f} in the 14 quantized layers" in printed.out
     assert f"effort {'fast' if device == 'cpu' else 'best'}" in printed.out
-    assert "model.embed_tokens, lm_head: embeddings and the output head" in printed.out
+    assert "lm_head: the output head is quantized only if" in printed.out
     assert 0 < float(re.search(r"KL divergence +(\S+)", printed.out)[1]) < 0.1
     answer = qkit("generate", out, job.PROMPT, "--max-new-tokens", 64).out
     assert answer.split()
@@ -79,11 +79,14 @@ def refused(qkit, tmp_path, monkeypatch):
         (["--bits", 0], "got 0"),
         (["--bits", 2.5], "got 2.5"),
         (["--effort", "heroic"], "effort must be one of fast, best, got 'heroic'"),
-        (["--format", "nf3"], "format must be one of trellis, got 'nf3'"),
+        (["--format", "nf3"], "format must be one of .*trellis, got 'nf3'"),
         (["--device", "cuda:99"], "device must be one that this machine has, got 'cuda:99'"),
         (["--device", "meta"], "device must be one that this machine has, got 'meta'"),
         (["--calibration", "absent.txt"], "cannot read the text file absent.txt"),
         (["--calibration-tokens", 0], "calibration-tokens must be at least 256, got 0"),
+        (["--format", "nf4", "--bits", 3], "bits must be 4 for format 'nf4', got 3"),
+        (["--exclude", "q_prj"], "each pattern must match a layer, such as .* but 'q_prj' matches none"),
+        (["--exclude", "*"], "no layer that can be quantized"),
         (["--seed", -1], "seed must be at least 0"),
     ],
 )
@@ -179,3 +182,9 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
     (tmp_path / "a.jsonl").write_text('{"text": "naïve"}\n\n{"text": "b", "id": 2}\n', encoding, newline=newline)
     assert read_text(tmp_path / "a.txt") == TEXT
     assert read_text(tmp_path / "a.jsonl") == "naïve\n\nb\n\n"
+
+
+def test_doctor_names_the_kernels_and_the_reason(qkit, device, monkeypatch):
+    assert re.search(r"trellis matmul +" + ("C..," if device == "cpu" else "CUDA C.."), qkit("doctor").out)
+    monkeypatch.setattr("qkit_blockwise._describe.supported_builds", tuple)
+    assert re.search(r"NF4 and FP4 matmul +PyTorch.*without a C.. compiler", qkit("doctor", "--device", "cpu").out)

@@ -3,13 +3,16 @@ import threading
 import pytest
 import qkit_modules
 import torch
-from qkit_modules import QuantizedLinear, TrellisFormat
+from qkit_modules import TrellisFormat
 from qkit_modules.models import calibration
+from qkit_modules.models.hessians import ExpertHessians
 from qkit_modules.models.job import Job, write_checkpoint
 from qkit_modules.models.lockstep import blocks_in_turn
-from qkit_modules.models.pipeline import quantize_layers
-from qkit_modules.models.structure import dense_weight, plan_model
-from tiny import ARCHITECTURES, rel, save_tiny, tiny_model, tiny_tokenizer
+from qkit_modules.models.pipeline import quantize_blocks
+from qkit_modules.models.recipe import Recipe
+from qkit_modules.models.structure import plan_model
+from qkit_modules.models.swap import packed_parts
+from tiny import ARCHITECTURES, rel, save_tiny, tiny_model, tiny_tokenizer, with_decoded_weights
 from torch import nn
 
 
@@ -18,7 +21,7 @@ def silent(*_):
 
 
 def plan_of(model):
-    return plan_model(model, lambda shape: TrellisFormat.plan(shape, 4, "fast"))
+    return plan_model(model, Recipe())
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -27,17 +30,15 @@ def test_any_architecture_round_trips(kind, tmp_path, device):
     job = Job(str(source), tmp_path / "out", bits=6, effort="fast", calibration_tokens=512, device=device)
     written = write_checkpoint(job, silent)
     model, original = (qkit_modules.load(path, device, torch.float32) for path in (job.output, source))
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
-    assert layers.keys() == written.plan.formats.keys()
-    assert len(layers) >= (2 if kind == "mamba" else 8)
+    assert packed_parts(model).keys() == written.formats.keys()
+    assert len(written.formats) >= (2 if kind == "mamba" else 8)
+    assert not [name for name in written.dense if ".experts." in name]
 
     tokens = torch.randint(256, (2, 24), device=device)
     with torch.no_grad():
         logits = model(tokens).logits
         assert 1e-4 < rel(logits, original(tokens).logits) < 0.1
-        for name, layer in layers.items():
-            dense_weight(original.get_submodule(name)).copy_(layer.dequantize())
-        assert rel(logits, original(tokens).logits) <= 1e-4
+        assert rel(logits, with_decoded_weights(original, model)(tokens).logits) <= 1e-4
     generated = [each.generate(tokens[:1], max_new_tokens=4, do_sample=False) for each in (model, original)]
     assert torch.equal(*generated)
 
@@ -45,8 +46,9 @@ def test_any_architecture_round_trips(kind, tmp_path, device):
 @pytest.mark.parametrize("kind", ["gemma3_text", "gpt2"])
 def test_hessians_are_those_of_the_whole_original_model(kind, monkeypatch):
     model, windows, expected, seen = tiny_model(kind, intermediate_size=300), torch.randint(256, (50, 90)), {}, []
-    formats, hooks = plan_of(model).formats, []
-    for name in formats:
+    plan, hooks = plan_model(model, Recipe(include=("*",))), []
+    assert "lm_head" in plan.formats
+    for name in plan.formats:
 
         def record(layer, args, name=name):
             expected[name] = args[0].flatten(0, 1).T @ args[0].flatten(0, 1) / windows.numel()
@@ -59,8 +61,8 @@ def test_hessians_are_those_of_the_whole_original_model(kind, monkeypatch):
 
     quantize = TrellisFormat.quantize
     monkeypatch.setattr(TrellisFormat, "quantize", lambda f, w, h, seed: seen.append(h) or quantize(f, w, h, seed))
-    results = quantize_layers(model, formats, windows, 0, silent)
-    assert results.keys() == formats.keys()
+    results = [name for _, block in quantize_blocks(model, plan, windows, 0) for name in block]
+    assert results == list(plan.formats)
     for name, hessian in zip(results, seen, strict=True):
         assert rel(hessian, expected[name]) <= 1e-5
 
@@ -77,8 +79,8 @@ def test_layers_that_cannot_be_swapped_stay_dense_with_a_reason():
     second.mlp.forward = lambda x: x @ second.mlp.up_proj.weight.T @ second.mlp.down_proj.weight.T
     second.extra = nn.Linear(64, 4)
     assert {name.removeprefix("model."): reason for name, reason in plan_of(model).dense.items()} == {
-        "embed_tokens": "embeddings and the output head are not quantized",
-        "lm_head": "embeddings and the output head are not quantized",
+        "embed_tokens": "embeddings are not quantized",
+        "lm_head": "the output head is quantized only if a pattern names it",
         "layers.0.mlp.up_proj": "it does more than a matrix product",
         "layers.1.self_attn.q_proj": "its weight is shared with another layer",
         "layers.1.self_attn.k_proj": "its weight is shared with another layer",
@@ -93,10 +95,27 @@ def test_only_real_routers_and_only_blocks_that_run():
     model.tower = nn.ModuleList([nn.Linear(2048, 2048)])
     model.model.layers[0].mlp.second_gate = nn.Linear(64, 64)
     plan = plan_of(model)
-    assert len(plan.formats) == 8
+    assert len(plan.formats) == 12
     assert plan.dense["tower.0"] == "outside the decoder blocks"
     assert plan.dense["model.layers.0.mlp.second_gate"] == "it routes tokens to experts"
-    assert plan.dense["model.layers.0.mlp.experts.down_proj"] == "stacked experts are not quantized"
+
+
+def test_each_expert_calibrates_on_its_own_tokens_and_borrows_if_it_has_none():
+    experts = tiny_model("mixtral").model.layers[0].mlp.experts
+    x, ids = torch.randn(6000, 64), torch.arange(6000)[:, None] % 2
+    x[::2, :32] *= 5
+    hessians = ExpertHessians(experts)
+    with torch.no_grad():
+        hessians.add(experts, (x, ids, torch.ones(6000, 1)), {})
+        hidden = experts._apply_gate(x[::2] @ experts.gate_up_proj[0].T)
+    (up, down), note = hessians.take()
+    assert rel(up[0], x[::2].T @ x[::2]) < 0.01
+    assert rel(up[1], x[1::2].T @ x[1::2]) < 0.1
+    assert rel(down[0], hidden.T @ hidden) < 0.01
+    assert rel(up[2] / up[2].norm(), x.T @ x / (x.T @ x).norm()) < 1e-5
+    assert torch.equal(down[2], torch.eye(112) * down[2][0, 0])
+    assert down[2][0, 0] > 0
+    assert "few calibration tokens" in note
 
 
 def test_bad_hessians_are_reported_and_the_work_goes_on(qkit, tmp_path, text):

@@ -3,6 +3,9 @@
 import random
 
 import torch
+from qkit_modules.models.experts import dense_stack
+from qkit_modules.models.structure import dense_weight
+from qkit_modules.models.swap import packed_parts
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -31,6 +34,20 @@ ARCHITECTURES = {
     "opt": {"ffn_dim": 112, "word_embed_proj_dim": 48, "init_std": 0.08},  # linear layers outside the blocks
     "falcon": {"multi_query": False},  # a subclass of nn.Linear, and blocks that return tuples
     "mixtral": {"num_local_experts": 4},  # stacked experts, renamed on loading
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48},
+    "deepseek_v3": {  # a dense block, then shared experts; all are chosen, since random scores are near ties
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+        "n_group": 2,
+        "topk_group": 2,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 48,
+        "kv_lora_rank": 48,
+        "q_lora_rank": 48,
+        **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 32),
+    },
+    "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96},  # transposed
     "mamba": {},  # no attention, and weights read directly
 }
 
@@ -55,6 +72,18 @@ def save_tiny(kind, folder, dtype=torch.bfloat16, **changes):
     tiny_model(kind, **changes).to(dtype).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def with_decoded_weights(dense, packed):
+    """Gives a dense model the weights that a quantized one stands for."""
+    with torch.no_grad():
+        for name, (module, part) in packed_parts(packed).items():
+            owner = dense.get_submodule(name.rpartition(".")[0] if part else name)
+            if owner is dense.get_output_embeddings():
+                owner.weight = torch.nn.Parameter(owner.weight.clone())
+            target = dense_stack(owner, part) if part else dense_weight(owner)
+            target.copy_(module.parts[part].format.dequantize(module.tensors(part)))
+    return dense
 
 
 def rel(got, want):

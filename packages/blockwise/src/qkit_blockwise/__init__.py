@@ -2,7 +2,8 @@
 
 from . import functional, optim, reference
 from ._checks import SlowPathWarning
+from ._describe import describe_kernels
 from .functional import *  # noqa: F403
 
-__all__ = ["SlowPathWarning", "functional", "optim", "reference"]
+__all__ = ["SlowPathWarning", "describe_kernels", "functional", "optim", "reference"]
 __all__ += functional.__all__

@@ -2,6 +2,7 @@
 
 from . import reference
 from ._checks import SlowPathWarning
+from ._describe import describe_kernels
 from .code import Code
 from .codebook import Codebook
 from .grouped import grouped_trellis_linear, grouped_trellis_matmul
@@ -21,6 +22,7 @@ __all__ = [
     "SlowPathWarning",
     "decode_matrix",
     "default_table",
+    "describe_kernels",
     "grouped_trellis_linear",
     "grouped_trellis_matmul",
     "hadamard",

@@ -3,6 +3,7 @@
 from typing import Any
 
 from . import reference
+from ._describe import describe_kernels
 from ._ops import SlowPathWarning
 from .hopper import HopperMXScaleLayout, HopperMXValueLayout
 from .matmul import grouped_mxfp4_matmul, mxfp4_matmul
@@ -15,6 +16,7 @@ __all__ = [
     "MXFP4Weight",
     "SlowPathWarning",
     "dequantize_mx",
+    "describe_kernels",
     "grouped_mxfp4_matmul",
     "mxfp4_matmul",
     "quantize_mx",

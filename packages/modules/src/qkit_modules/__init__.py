@@ -2,19 +2,56 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .formats import QuantizedWeight, WeightFormat
+from . import _on_import
+from .formats import Gate, QuantizedWeight, Rows, WeightFormat
+from .formats.four_bit import FP4Format, NF4Format
+from .formats.int8 import Int8Format
+from .formats.mxfp4 import MXFP4Format
 from .formats.trellis import TrellisFormat
-from .layers import QuantizedLinear, TrellisLinear
+from .layers import Experts, Linear4bit, Linear8bitLt, MoE, MXFP4Linear, QuantizedLinear, TrellisLinear
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-__all__ = ["QuantizedLinear", "QuantizedWeight", "TrellisFormat", "TrellisLinear", "WeightFormat", "load"]
+    from .models.in_memory import quantize_model
+    from .models.quantizer import QkitConfig
+
+__all__ = [
+    "Experts",
+    "FP4Format",
+    "Gate",
+    "Int8Format",
+    "Linear4bit",
+    "Linear8bitLt",
+    "MXFP4Format",
+    "MXFP4Linear",
+    "MoE",
+    "NF4Format",
+    "QkitConfig",
+    "QuantizedLinear",
+    "QuantizedWeight",
+    "Rows",
+    "TrellisFormat",
+    "TrellisLinear",
+    "WeightFormat",
+    "load",
+    "quantize_model",
+]
+
+_NEED_TRANSFORMERS = {"QkitConfig": ".models.quantizer", "quantize_model": ".models.in_memory"}
+_on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.models.quantizer")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _NEED_TRANSFORMERS:
+        return getattr(importlib.import_module(_NEED_TRANSFORMERS[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def load(
@@ -24,7 +61,9 @@ def load(
     *,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    """Opens a qkit checkpoint, or an ordinary causal language model, as a transformers model in eval mode.
+    """Opens a causal language model as a transformers model in eval mode.
+
+    It may be dense, or a checkpoint of qkit, QTIP or bitsandbytes, or gpt-oss in MXFP4. Packed weights stay packed.
 
     Args:
         path_or_id: A folder, or a model's name on the Hugging Face Hub.

@@ -1,6 +1,7 @@
 """Mixture-of-experts routing, with the names and results of triton_kernels.routing."""
 
 from . import reference
+from ._describe import describe_kernels
 from ._ops import SlowPathWarning
 from .align import moe_align_block_size
 from .bitmatrix import Bitmatrix
@@ -25,6 +26,7 @@ __all__ = [
     "compaction_torch",
     "compute_expt_data",
     "compute_expt_data_torch",
+    "describe_kernels",
     "dispatch",
     "load_balancing_loss",
     "moe_align_block_size",

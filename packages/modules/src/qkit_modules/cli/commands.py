@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from ..formats import FORMATS
 from .progress import progress_display
 
 app = typer.Typer(
@@ -26,6 +27,8 @@ Device = Annotated[
     str | None, typer.Option(help="Such as cpu, cuda or cuda:1.", show_default="the GPU, if there is one")
 ]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow the model's folder to bring Python code.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what qkit wrote at the output.")]
 Seed = Annotated[int, typer.Option(help="Decides every random choice.")]
 
 
@@ -62,9 +65,11 @@ def _tokenizer(model: str, trust_remote_code: bool) -> Any:
 @app.command()
 def quantize(
     model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)],
-    format: Annotated[str, typer.Option(help="The weight format.")] = "trellis",
-    bits: Annotated[float, typer.Option(help="Bits per weight, from 1 to 8.")] = 4,
+    output: Output,
+    format: Annotated[str | None, typer.Option(help=f"{', '.join(FORMATS)}.", show_default="trellis")] = None,
+    bits: Annotated[
+        float | None, typer.Option(help="Bits per weight; trellis takes 1 to 8.", show_default="4, or the format's")
+    ] = None,
     calibration: Annotated[
         Path | None, typer.Option(help="A text file to calibrate on.", show_default="text that the model samples")
     ] = None,
@@ -74,9 +79,12 @@ def quantize(
     effort: Annotated[
         str | None, typer.Option(help="fast or best.", show_default="fast on a CPU, best on a GPU")
     ] = None,
+    include: Annotated[list[str] | None, typer.Option(help="Quantize only the layers that match. Repeatable.")] = None,
+    exclude: Annotated[list[str] | None, typer.Option(help="Leave the layers that match dense. Repeatable.")] = None,
+    recipe: Annotated[Path | None, typer.Option(help="A TOML file with the format and bits of each layer.")] = None,
     device: Device = None,
     seed: Seed = 0,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at the output.")] = False,
+    overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
 ) -> None:
     """Compress a model, save it, and report how the saved one does."""
@@ -88,12 +96,12 @@ def quantize(
     _check_range("seed", seed, 0, 2**63)
     job = Job(
         model, output, format, bits, effort, calibration, calibration_tokens, _device(device), seed, overwrite,
-        trust_remote_code,
+        trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe,
     )  # fmt: skip
     with progress_display() as progress:
         written = write_checkpoint(job, progress)
     print(what_was_written(job, written), flush=True)
-    print(how_it_does(job, *try_checkpoint(job, written)))
+    print(how_it_does(job, written, *try_checkpoint(job, written)))
 
 
 @app.command("eval")
@@ -165,6 +173,46 @@ def generate(
     loaded = load_model(model, _device(device), None, trust_remote_code)
     torch.manual_seed(seed)
     print(reply(loaded, _tokenizer(model, trust_remote_code), given[0], max_new_tokens, temperature, chat=not raw))
+
+
+@app.command()
+def inspect(
+    model: Model,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Show each layer's format, bits and error."""
+    from ..models.inspection import inspect_model
+    from .report import layer_table
+
+    _quiet_libraries()
+    layers = inspect_model(model, trust_remote_code)
+    print(json.dumps({name: asdict(layer) for name, layer in layers.items()}) if as_json else layer_table(layers))
+
+
+@app.command()
+def export(
+    model: Model,
+    output: Output,
+    dense: Annotated[bool, typer.Option("--dense", help="Decode every layer.")] = False,
+    overwrite: Overwrite = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write a quantized model in a form that transformers opens without qkit."""
+    from ..models.export import export_model
+
+    _quiet_libraries()
+    kept, decoded = export_model(model, output, dense, overwrite, trust_remote_code)
+    print(f"Wrote {output}: {kept} layers stay packed, and {decoded} were decoded")
+
+
+@app.command()
+def doctor(device: Device = None) -> None:
+    """Show which kernel each operation will use here, and why."""
+    from ..models.source import checked_device
+    from .doctor import diagnosis
+
+    print(diagnosis(checked_device(_device(device))))
 
 
 def main() -> None:

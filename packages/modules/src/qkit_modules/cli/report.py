@@ -1,10 +1,11 @@
-"""The closing report of `qkit quantize`."""
+"""What `qkit quantize` and `qkit inspect` print."""
 
-import math
 import textwrap
 from collections.abc import Mapping
 
+from ..formats import format_named
 from ..models.evaluation import Evaluation
+from ..models.inspection import Layer
 from ..models.job import PROMPT, Job, Written
 
 
@@ -27,20 +28,24 @@ def _by_reason(reasons: Mapping[str, str]) -> str:
 
 
 def what_was_written(job: Job, written: Written) -> str:
-    (before, after), formats = written.sizes, written.plan.formats.values()
-    bits = 8 * sum(form.nbytes for form in formats) / sum(math.prod(form.shape) for form in formats)
-    notes = {name: result.note for name, result in written.layers.items() if result.note}
+    (before, after), layers, recipe = written.sizes, written.layers.values(), written.recipe
+    bits = 8 * sum(layer["bytes"] for layer in layers) / sum(layer["weights"] for layer in layers)
+    notes = {name: layer["note"] for name, layer in written.layers.items() if layer["note"]}
     notes |= dict.fromkeys(written.unused, "not part of the language model, so left out, which the size above includes")
+    settings = [" and ".join(dict.fromkeys(form.name for form in written.formats.values()))]
+    settings += [] if recipe.layers else [f"{recipe.bits or format_named(recipe.format).usual_bits:g} bits"]
+    settings += [f"effort {recipe.effort}"] if written.calibration_tokens else []
+    used = f"{written.calibration_tokens:,} tokens, {_origin(job)}" if written.calibration_tokens else "none needed"
     lines = [
-        f"Wrote {job.output} ({job.format}, {job.bits:g} bits, effort {written.effort})",
+        f"Wrote {job.output} ({', '.join(settings)})",
         _line("Size", f"{_size(before)} -> {_size(after)} ({before / after:.2f}x smaller)"),
         _line(
             "Bits per weight",
-            f"{bits:.2f} in the {len(formats)} quantized layers, with scales and tables; "
+            f"{bits:.2f} in the {len(layers)} quantized layers, with scales and tables; "
             f"{8 * after / written.parameters:.2f} in the whole model",
         ),
-        _line("Calibration", f"{written.calibration_tokens:,} tokens, {_origin(job)}"),
-        _line("Left dense", _by_reason(written.plan.dense)),
+        _line("Calibration", used),
+        _line("Left dense", _by_reason(written.dense)),
     ]
     return "\n".join([*lines, _line("Warnings", _by_reason(notes))] if notes else lines)
 
@@ -49,11 +54,23 @@ def _origin(job: Job) -> str:
     return "sampled from the model" if job.calibration is None else f"from {job.calibration}"
 
 
-def how_it_does(job: Job, result: Evaluation, sample: str) -> str:
-    held_out = f"{result.tokens:,} tokens {_origin(job)} and not used for calibration"
+def how_it_does(job: Job, written: Written, result: Evaluation, sample: str) -> str:
+    origin = "of the sample" if written.held_out is None else f"{_origin(job)} and not used for calibration"
     return "\n".join(
         [
-            _line("KL divergence", f"{result.kl:.4f} nats per token from the original, on {held_out}"),
+            _line(
+                "KL divergence",
+                f"{result.kl:.4f} nats per token from the original, on {result.tokens:,} tokens {origin}",
+            ),
             _line("Sample", f"> {PROMPT}\n{sample.strip()}"),
         ]
     )
+
+
+def layer_table(layers: Mapping[str, Layer]) -> str:
+    width = max(map(len, layers), default=0)
+    lines = [f"{'layer':<{width}}  {'shape':<22}{'format':<9}{'bits':>6}{'error':>10}"]
+    for name, layer in layers.items():
+        shape, error = " x ".join(map(str, layer.shape)), "" if layer.error is None else f"{layer.error:.2%}"
+        lines.append(f"{name:<{width}}  {shape:<22}{layer.format:<9}{layer.bits:>6.2f}{error:>10}  {layer.note or ''}")
+    return "\n".join(line.rstrip() for line in lines)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
+
+from .grouped import Gate, Rows
 
 EFFORTS = ("fast", "best")
 FORMATS: dict[str, type[WeightFormat]] = {}
@@ -15,10 +17,11 @@ FORMATS: dict[str, type[WeightFormat]] = {}
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A matrix in some format.
+    """A matrix, or a stack of them, in some format.
 
     Attributes:
-        error: The squared error of the layer's outputs, as a share of their squared size.
+        error: The squared error of the layer's outputs, as a share of their squared size. Without a Hessian it is
+            that of the weights, and it is NaN if they were quantized elsewhere.
         note: Anything about this layer that the user should be told.
     """
 
@@ -36,6 +39,10 @@ class WeightFormat(ABC):
     """
 
     name: ClassVar[str]
+    usual_bits: ClassVar[float] = 4
+    calibrates: ClassVar[bool] = True  # whether `quantize` has a use for the Hessian
+    stacks: ClassVar[bool] = False  # whether it has the methods for experts
+    frozen: ClassVar[tuple[str, ...]] = ()  # float tensors that neither train nor change their dtype
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -57,7 +64,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def stored(self) -> dict[str, Tensor]:
-        """The format's tensors on the meta device. A float tensor may be stored in any float dtype."""
+        """The format's tensors on the meta device. A float tensor that is not `frozen` may have any float dtype."""
 
     def constants(self) -> dict[str, Tensor]:
         """Small integer tensors that repeat the settings, so that a state dict of other settings is noticed."""
@@ -69,7 +76,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """W in float32."""
+        """W in float32; or, given a stack's tensors, [experts, out, in]."""
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
@@ -83,3 +90,70 @@ class WeightFormat(ABC):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (self.stored() | self.constants()).values())
+
+    def arranged(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The tensors as their device multiplies them fastest. Every method takes them in either form."""
+        return tensors
+
+    def as_stored(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The inverse of `arranged`."""
+        return tensors
+
+    # For experts.
+
+    def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
+        """Packs [experts, out, in]."""
+        raise NotImplementedError(f"{type(self).__name__} cannot hold experts")
+
+    def stored_stack(self, experts: int) -> dict[str, Tensor]:
+        raise NotImplementedError(f"{type(self).__name__} cannot hold experts")
+
+    def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
+        """Each row times its own expert's matrix, plus that expert's bias. A row of no expert gives zeros."""
+        raise NotImplementedError(f"{type(self).__name__} cannot hold experts")
+
+    def gated_matmul(
+        self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows, gate: Gate
+    ) -> Tensor:
+        """For a format whose kernel can apply the activation."""
+        return gate(self.grouped_matmul(x, tensors, bias, rows))
+
+    # For other libraries' checkpoints.
+
+    @classmethod
+    def adopt(cls, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
+        """If this config.json is of a library that stores this format, takes each packed layer out of `tensors`."""
+        return {}
+
+    def export_config(self, model_type: str, dense_layers: Sequence[str]) -> dict[str, Any] | None:
+        """The `quantization_config` under which plain transformers reads this format, if there is one."""
+        return None
+
+    def export(self, name: str, tensors: Mapping[str, Tensor], stacked: bool) -> dict[str, Tensor] | None:
+        """That checkpoint's tensors for the layer `name`, or None if it has no such layers."""
+        return None
+
+    def rounded(self, tensors: dict[str, Tensor], weight: Tensor) -> QuantizedWeight:
+        """The result for a format that rounds each weight alone."""
+        dense = weight.detach().float()
+        error = self.dequantize(tensors).sub_(dense).norm() / dense.norm().clamp(min=1e-30)
+        return QuantizedWeight(self, tensors, error.item() ** 2)
+
+
+def check_settings(form: type[WeightFormat], bits: float, effort: str) -> None:
+    """For a format with one bit width."""
+    if bits != form.usual_bits:
+        raise ValueError(f"bits must be {form.usual_bits:g} for format {form.name!r}, got {bits:g}")
+    if effort not in EFFORTS:
+        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
+
+
+def check_sizes(**sizes: object) -> None:
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+
+
+def take(tensors: dict[str, Tensor], prefix: str, keys: Sequence[str]) -> dict[str, Tensor]:
+    """Removes the tensors that exist of `prefix` + each key, and returns them by key."""
+    return {key: tensors.pop(prefix + key) for key in keys if prefix + key in tensors}

@@ -1,14 +1,27 @@
 """Trellis codes."""
 
-from collections.abc import Mapping
+import math
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from qkit_codebooks import Code, Codebook, MatrixSpec, quantize_matrix, rotated_matrix, trellis_linear
+from qkit_codebooks import (
+    Code,
+    Codebook,
+    MatrixSpec,
+    grouped_trellis_linear,
+    quantize_matrices,
+    quantize_matrix,
+    rotated_matrix,
+    trellis_linear,
+)
 from torch import Tensor
 
-from .base import QuantizedWeight, WeightFormat
+from .base import QuantizedWeight, WeightFormat, take
+from .grouped import Rows
 
 # Bits per weight -> (L by effort, V, decode mode), each with a table of 2^9 rows. From 5 bits on, the 2048 points that
 # such a table gives a pair of weights are too few, so each weight takes a step of its own.
@@ -17,6 +30,13 @@ CODES = {bits: (_L, 2 if bits <= 4 else 1, "lattice") for bits in range(1, 9)}
 _TABLE_BITS = 9
 # A short trellis forgets its past quickly: a first pass of 64 weights costs it under 0.5% in error.
 _SHORT_L, _SHORT_SEAM = 12, 64
+_OWN = "weight", "SU", "SV"  # what each expert of a stack has; the table is shared
+_QTIP_SHARDING = dict.fromkeys(("o", "down"), 1) | dict.fromkeys(("q", "k", "v", "gate", "up"), 2)
+
+
+def _tensors(result: Any) -> dict[str, Tensor]:
+    tensors = {"weight": result.trellis, "SU": result.SU, "SV": result.SV}
+    return tensors if result.tlut is None else tensors | {"tlut": result.tlut}
 
 
 @dataclass(frozen=True)
@@ -25,6 +45,7 @@ class TrellisFormat(WeightFormat):
 
     spec: MatrixSpec
     name = "trellis"
+    stacks = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,23 +61,31 @@ class TrellisFormat(WeightFormat):
         return cls(MatrixSpec(Code(lengths[effort], int(bits), V, mode, _TABLE_BITS), *shape))
 
     def quantize(self, weight: Tensor, hessian: Tensor | None, seed: int = 0) -> QuantizedWeight:
+        result = quantize_matrix(weight, hessian, **self._search(seed))
+        return QuantizedWeight(type(self)(result.spec), _tensors(result), result.proxy_error, result.note)
+
+    def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
+        results = quantize_matrices(weights, hessians, **self._search(seed))
+        tensors = _tensors(results[0])
+        tensors |= {key: torch.stack([_tensors(each)[key] for each in results]) for key in _OWN}
+        notes = Counter(each.note for each in results if each.note)
+        note = "; ".join(f"for {count} of the experts {text}" for text, count in notes.items())
+        error = statistics.fmean(each.proxy_error for each in results)
+        return QuantizedWeight(type(self)(results[0].spec), tensors, error, note or None)
+
+    def _search(self, seed: int) -> dict[str, Any]:
         spec, code = self.spec, self.spec.code
-        result = quantize_matrix(
-            weight,
-            hessian,
-            Codebook(code.L, code.K, code.V, code.decode_mode, code.tlut_bits, multipliers=code.multipliers),
-            layout=spec.layout,
-            td_x=spec.td_x,
-            td_y=spec.td_y,
-            rcp=spec.rcp,
-            tp_rank=spec.tp_rank,
-            seam=_SHORT_SEAM if code.L <= _SHORT_L else None,
-            seed=seed,
-        )
-        tensors = {"weight": result.trellis, "SU": result.SU, "SV": result.SV}
-        if result.tlut is not None:
-            tensors["tlut"] = result.tlut
-        return QuantizedWeight(type(self)(result.spec), tensors, result.proxy_error, result.note)
+        return {
+            "codebook": Codebook(
+                code.L, code.K, code.V, code.decode_mode, code.tlut_bits, multipliers=code.multipliers
+            ),
+            "seam": _SHORT_SEAM if code.L <= _SHORT_L else None,
+            "seed": seed,
+            **{key: getattr(spec, key) for key in ("layout", "td_x", "td_y", "rcp", "tp_rank")},
+        }
+
+    def stored_stack(self, experts: int) -> dict[str, Tensor]:
+        return {key: t.new_empty(experts, *t.shape) if key in _OWN else t for key, t in self.stored().items()}
 
     def stored(self) -> dict[str, Tensor]:
         spec = self.spec
@@ -79,7 +108,15 @@ class TrellisFormat(WeightFormat):
     def matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Tensor:
         return trellis_linear(x, tensors["weight"], tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, self.spec)
 
+    def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
+        table = tensors["tlut"].detach() if "tlut" in tensors else None  # a shared table does not train
+        packed = tensors["weight"], table, tensors["SU"], tensors["SV"]
+        return grouped_trellis_linear(x, *packed, bias, rows.counts, self.spec, gather=rows.gather, top_k=rows.top_k)
+
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        if tensors["SU"].dim() == 2:
+            each = zip(*(tensors[key] for key in _OWN), strict=True)
+            return torch.stack([self.dequantize({**tensors, **dict(zip(_OWN, own, strict=True))}) for own in each])
         rotated = rotated_matrix(tensors["weight"], tensors.get("tlut"), self.spec)
         return (tensors["SV"][:, None] * rotated * tensors["SU"]).float()
 
@@ -89,3 +126,47 @@ class TrellisFormat(WeightFormat):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         return cls(MatrixSpec.from_dict(data))
+
+    @classmethod
+    def adopt(cls, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
+        if (params := config.get("quip_params")) is None:
+            return {}
+        names = [key.removesuffix(".trellis") for key in tensors if key.endswith(".trellis")]
+        keys = "trellis", "tlut", "SU", "SV", "rcp", "tp_rank"
+        return {name: from_qtip(take(tensors, f"{name}.", keys), params, name) for name in names}
+
+
+def from_qtip(tensors: Mapping[str, Tensor], params: Mapping[str, Any], name: str | None) -> QuantizedWeight:
+    spec = _qtip_spec(tensors, params, name)
+    own = {"weight": tensors["trellis"].clone(), "SU": tensors["SU"].float(), "SV": tensors["SV"].float()}
+    if spec.code.has_table and "tlut" in tensors:
+        own["tlut"] = tensors["tlut"]
+    spec.check(own["weight"], own.get("tlut"))
+    return QuantizedWeight(TrellisFormat(spec), own, math.nan)
+
+
+def _qtip_spec(tensors: Mapping[str, Tensor], params: Mapping[str, Any], name: str | None) -> MatrixSpec:
+    for what, given, needed in (
+        ("tensors", tensors, ("trellis", "SU", "SV")),
+        ("quip_params", params, ("L", "K", "V", "decode_mode", "tlut_bits", "td_x", "td_y")),
+    ):
+        if missing := [key for key in needed if key not in given]:
+            raise ValueError(f"{what} must have {', '.join(needed)}, but lacks {', '.join(missing)}")
+    kind = params.get("codebook", "bitshift"), params.get("codebook_version", 0)
+    if kind != ("bitshift", 0):
+        raise ValueError(f"quip_params must name codebook 'bitshift' at version 0, got {kind[0]!r} at {kind[1]!r}")
+
+    K, tile = params["K"], (params["td_x"], params["td_y"])
+    other = params.get("K_v_proj")
+    if other and tensors["trellis"].shape[-1:] == ((tile[0] * tile[1] * other + 15) // 16,):
+        K = other  # only a v_proj has rows of this length
+    if "rcp" in tensors or not params.get("split_for_tp"):
+        rcp = int(tensors.get("rcp", 0))
+    elif (role := (name or "").rpartition(".")[2].removesuffix("_proj")) in _QTIP_SHARDING:
+        rcp = _QTIP_SHARDING[role]
+    else:
+        roles = ", ".join(f"{role}_proj" for role in _QTIP_SHARDING)
+        raise ValueError(f"name must end in one of {roles} when split_for_tp is set and rcp is missing, got {name!r}")
+    code = Code(params["L"], K, params["V"], params["decode_mode"], params["tlut_bits"])
+    shape = tensors["SV"].numel(), tensors["SU"].numel()
+    return MatrixSpec.for_qtip(code, *shape, *tile, rcp, int(tensors.get("tp_rank", 8)))

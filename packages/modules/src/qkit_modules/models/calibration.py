@@ -15,6 +15,18 @@ LEAST_TOKENS = 256
 _WINDOW, _HELD_OUT_TOKENS = 1024, 2048
 # Many short samples: a step costs little more for 64 sequences than for one, and their cache stays small.
 _SAMPLE_LENGTH, _SAMPLE_BATCH = 256, 64
+# Tokens by effort: from a file, and sampled, which costs a second pass through the model.
+_BUDGETS = {"fast": (32768, 16384), "best": (131072, 65536)}
+
+
+def usual_effort(device: torch.device) -> str:
+    return "fast" if device.type == "cpu" else "best"
+
+
+def budget(asked: int | None, effort: str, sampled: bool) -> int:
+    if asked is not None and asked < LEAST_TOKENS:
+        raise ValueError(f"calibration-tokens must be at least {LEAST_TOKENS}, got {asked}")
+    return asked or _BUDGETS[effort][sampled]
 
 
 @dataclass(frozen=True)

@@ -50,18 +50,24 @@ class _Batch(threading.Thread):
         return report
 
 
-def _pause(block: nn.Module, args: Any, output: Any) -> None:
+def _pause(block: nn.Module, *_: Any) -> None:
     if isinstance(batch := threading.current_thread(), _Batch):
         batch.reports.put(block)
         batch.wait()
 
 
-def blocks_in_turn(model: nn.Module, blocks: Iterable[nn.Module], batches: Iterable[Tensor]) -> Generator[nn.Module]:
-    """Yields each block once, when every batch has just passed it. Blocks that never run come last."""
+def blocks_in_turn(
+    model: nn.Module, blocks: Iterable[nn.Module], batches: Iterable[Tensor], head: nn.Module | None = None
+) -> Generator[nn.Module]:
+    """Yields each block once, when every batch has just passed it. Blocks that never run come last.
+
+    If the output `head` is among them, batches stop just before it, since all their logits would fill the memory.
+    """
     waiting, threads = list(dict.fromkeys(blocks)), [_Batch(model, tokens) for tokens in batches]
     with contextlib.ExitStack() as cleanup:
         for block in waiting:
-            cleanup.enter_context(block.register_forward_hook(_pause))
+            register = block.register_forward_pre_hook if block is head else block.register_forward_hook
+            cleanup.enter_context(register(_pause))
         for thread in threads:
             thread.start()
             cleanup.callback(thread.join)

@@ -1,85 +1,102 @@
-"""Quantizes a model's layers in place, a decoder block at a time, each against the original model's activations."""
+"""Quantizes a model's layers a decoder block at a time, each against the original model's activations."""
 
 import contextlib
+import dataclasses
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..formats import WeightFormat
-from ..layers import linear_for
-from .calibration import Progress
+from ..formats import QuantizedWeight
+from .experts import dense_stack, is_experts, stack_names
+from .hessians import ExpertHessians, LinearHessians
 from .lockstep import blocks_in_turn
-from .structure import decoder_blocks, dense_weight
+from .structure import Plan, dense_weight
 
 # On a CPU, small batches stay in cache. On a GPU, each batch's thread holds a cuBLAS workspace, so they should be few.
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 8192
-_PANEL = 256
+_UNREACHED = "no calibration token reached it; quantized without a Hessian"
 
 
-class _Hessians:
-    """Sums x xᵀ over the inputs of layers, from forward hooks."""
+class _Quantizer:
+    def __init__(self, model: Any, plan: Plan, seed: int) -> None:
+        self.plan, self.seed, self.linear = plan, seed, LinearHessians()
+        self.names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
+        self.experts: dict[nn.Module, ExpertHessians] = {}
 
-    def __init__(self) -> None:
-        self.sums: dict[nn.Module, tuple[Tensor, int]] = {}
-        self.last: tuple[Tensor, int, Tensor] | None = None
+    def layers(self, block: nn.Module) -> Iterator[tuple[Any, list[str]]]:
+        """Each module with weights to pack, and their names."""
+        for module in block.modules():
+            name = self.names[module]
+            names = [f"{name}.{stack}" for stack in stack_names(module)] if is_experts(module) else [name]
+            if names[0] in self.plan.formats:
+                yield module, names
 
-    def _lower_triangle(self, x: Tensor) -> Tensor:
-        # Query, key and value, or gate and up, read the same tensor one after another.
-        if self.last is None or self.last[0] is not x or self.last[1] != x._version:
-            rows = x.reshape(-1, x.shape[-1]).float()
-            product = rows.new_zeros(x.shape[-1], x.shape[-1])
-            for start in range(0, len(product), _PANEL):
-                end = start + _PANEL
-                product[start:end, :end] = rows[:, start:end].T @ rows[:, :end]
-            self.last = x, x._version, product
-        return self.last[2]
+    def watch(self, block: nn.Module, hooks: contextlib.ExitStack) -> bool:
+        """Returns whether any of its layers needs a Hessian."""
+        watched = [m for m, names in self.layers(block) if any(self.plan.formats[name].calibrates for name in names)]
+        for module in watched:
+            if is_experts(module):
+                self.experts[module] = ExpertHessians(module)
+                hooks.enter_context(module.register_forward_pre_hook(self.experts[module].add, with_kwargs=True))
+            else:
+                hooks.enter_context(module.register_forward_pre_hook(self.linear.add))
+        return bool(watched)
 
-    def add(self, layer: nn.Module, args: tuple[Tensor]) -> None:
-        (x,), (total, count) = args, self.sums.get(layer, (None, 0))
-        product = self._lower_triangle(x)
-        self.sums[layer] = product.clone() if total is None else total.add_(product), count + x.numel() // x.shape[-1]
+    def _seed(self, name: str) -> int:
+        """By name, so that a layer's bits do not depend on which other layers are quantized."""
+        return zlib.crc32(f"{self.seed} {name}".encode())
 
-    def take(self, layer: nn.Module) -> Tensor | None:
-        total, count = self.sums.pop(layer, (None, 0))
-        self.last = None
-        return (total.tril() + total.tril(-1).T) / count if total is not None and count else None
+    def _pack(self, module: Any, names: list[str]) -> Iterator[tuple[QuantizedWeight, str | None]]:
+        if not is_experts(module):
+            hessian, form = self.linear.take(module), self.plan.formats[names[0]]
+            packed = form.quantize(dense_weight(module), hessian, self._seed(names[0]))
+            yield packed, _UNREACHED if hessian is None else None
+            return
+        hessians, note = (self.experts.pop(module, None) or ExpertHessians(module)).take()
+        for name, stack, own in zip(names, stack_names(module), hessians, strict=True):
+            yield self.plan.formats[name].quantize_stack(dense_stack(module, stack), own, self._seed(name)), note
+
+    @torch.no_grad()
+    def pack(self, block: nn.Module) -> dict[str, QuantizedWeight]:
+        return {
+            name: dataclasses.replace(packed, note=note) if note and packed.format.calibrates else packed
+            for module, names in self.layers(block)
+            for name, (packed, note) in zip(names, self._pack(module, names), strict=True)
+        }
 
 
-@dataclass(frozen=True)
-class LayerResult:
-    """See `QuantizedWeight`."""
+def quantize_blocks(
+    model: Any,
+    plan: Plan,
+    windows: Tensor | None,
+    seed: int,
+    finished: Collection[int] = (),
+    load: Callable[[nn.Module], None] = lambda block: None,
+) -> Generator[tuple[int, Mapping[str, QuantizedWeight]]]:
+    """Yields the place of each of `plan.blocks` that is not `finished`, with its packed layers by name.
 
-    error: float
-    note: str | None
+    The model is not changed, and the caller may change a block once it has been yielded.
 
-
-@torch.no_grad()
-def quantize_layers(
-    model: Any, formats: Mapping[str, WeightFormat], windows: Tensor, seed: int, progress: Progress
-) -> dict[str, LayerResult]:
-    """Replaces the layers that `formats` names, calibrating on `windows` of tokens [count, length]."""
-    names: dict[Any, str] = {model.get_submodule(name): name for name in formats}
-    blocks, hessians, results = decoder_blocks(model), _Hessians(), {}
-    batch_tokens = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
-    batches = windows.to(model.device).split(max(batch_tokens // windows.shape[1], 1))
-    hooks = {layer: layer.register_forward_pre_hook(hessians.add) for layer in names}
-    progress("Quantizing blocks", 0, len(blocks))
-    with contextlib.closing(blocks_in_turn(model, blocks, batches)) as turns:
-        for done, block in enumerate(turns, 1):
-            layers: list[Any] = [module for module in block.modules() if module in names]
-            for layer in layers:
-                name, hessian = names.pop(layer), hessians.take(layer)
-                hooks.pop(layer).remove()
-                # Seeded by name, so that a layer's bits do not depend on which other layers are quantized.
-                packed = formats[name].quantize(dense_weight(layer), hessian, zlib.crc32(f"{seed} {name}".encode()))
-                model.set_submodule(name, linear_for(packed.format, packed.tensors, layer.bias))
-                note = (
-                    "no calibration token reached it; quantized without a Hessian" if hessian is None else packed.note
-                )
-                results[name] = LayerResult(packed.error, note)
-            progress("Quantizing blocks", done, len(blocks))
-    return results
+    Args:
+        windows: Tokens to calibrate on, [count, length]; None if no format needs them.
+        load: Called before a block's weights are read.
+    """
+    quantizer = _Quantizer(model, plan, seed)
+    waiting = {block: place for place, block in enumerate(plan.blocks) if place not in finished}
+    with contextlib.ExitStack() as hooks:
+        watched = {block for block in waiting if quantizer.watch(block, hooks)}
+        batches: list[Tensor] = []
+        if watched:
+            assert windows is not None
+            batch_tokens = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
+            batches = list(windows.to(model.device).split(max(batch_tokens // windows.shape[1], 1)))
+        turns = blocks_in_turn(model, plan.blocks, batches, head=model.get_output_embeddings())
+        for block in hooks.enter_context(contextlib.closing(turns)):
+            if block in waiting:
+                load(block)
+                yield waiting.pop(block), quantizer.pack(block)
+            if not waiting:
+                return

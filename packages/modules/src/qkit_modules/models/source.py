@@ -1,8 +1,6 @@
 """Finds a model, on disk or on the Hub, and reads its files. Never unpickles, and runs its code only if asked."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 
 
@@ -64,34 +62,34 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
-    if not (folder / _INDEX).is_file():
-        raise ValueError(f"{folder} must have {WEIGHTS} or {_INDEX}; pickled weights are never opened")
+    if not (folder / INDEX).is_file():
+        raise ValueError(f"{folder} must have {WEIGHTS} or {INDEX}; pickled weights are never opened")
     try:
-        names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+        names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{folder / _INDEX} must be JSON with a weight_map of file names") from error
+        raise ValueError(f"{folder / INDEX} must be JSON with a weight_map of file names") from error
     for name in names:
         if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
-            raise ValueError(f"{folder / _INDEX} must name files in its own folder, got {name!r}")
+            raise ValueError(f"{folder / INDEX} must name files in its own folder, got {name!r}")
     return [folder / name for name in names]
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Its tensors, mapped from disk, and its metadata."""
     try:
         with safe_open(path, "pt") as file:
-            yield file
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or cut short: {first_line(error)}") from error
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Every stored tensor, mapped from disk."""
-    tensors: dict[str, Tensor] = {}
-    for path in weight_files(folder):
-        with _opened(path) as file:
-            tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-    return tensors
+    return {name: tensor for path in weight_files(folder) for name, tensor in read_file(path)[0].items()}
+
+
+def is_quantized(config: Any) -> bool:
+    return bool(getattr(config, "quantization_config", None) or getattr(config, "quip_params", None))
 
 
 def checked_device(name: torch.device | str) -> torch.device:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves
 from transformers.pytorch_utils import Conv1D
 
 from ..formats import WeightFormat
+from .experts import dense_stack, is_experts, is_plain, stack_names
+from .recipe import Recipe
 from .sampling import continue_tokens
 
 
@@ -90,6 +92,9 @@ def _trial_run(model: Any, layers: list[Any]) -> _Trial:
         trial.__enter__()
 
     with contextlib.ExitStack() as hooks:
+        embeddings = model.get_input_embeddings()  # which may use the head's weight
+        hooks.enter_context(embeddings.register_forward_pre_hook(trial.enter))
+        hooks.enter_context(embeddings.register_forward_hook(lambda *_: setattr(trial, "running", None)))
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(trial.enter))
             hooks.enter_context(layer.register_forward_hook(trial.leave))
@@ -104,31 +109,60 @@ class Plan:
     """What will be quantized and what will not.
 
     Attributes:
-        formats: By layer name.
+        formats: By the name of each linear layer or stack of experts.
         dense: By the name of each matrix that stays as it is, the reason.
+        blocks: The decoder blocks, and the output head if it is quantized.
     """
 
     formats: dict[str, WeightFormat]
     dense: dict[str, str]
+    blocks: list[nn.Module]
+
+    @property
+    def calibrates(self) -> bool:
+        return any(form.calibrates for form in self.formats.values())
 
 
-def plan_model(model: Any, format_for: Callable[[tuple[int, int]], WeightFormat]) -> Plan:
-    inside = set(decoder_blocks(model).modules())
-    layers = {name: module for name, module in model.named_modules() if is_linear(module) and module in inside}
+_BY_RECIPE = "left out by --include, --exclude or the recipe"
+_TOO_SMALL = "too small: packed, it would take more than 16 bits a weight"
+
+
+def _plan_experts(owner: str, module: Any, recipe: Recipe) -> dict[str, WeightFormat] | str:
+    """The formats of both its stacks, or why it stays dense."""
+    if not is_plain(module):
+        return "these experts do more than two products and an activation"
+    formats = {}
+    for name in stack_names(module):
+        stack = dense_stack(module, name)
+        if (form := recipe.format_for(f"{owner}.{name}", (stack.shape[1], stack.shape[2]))) is None:
+            return _BY_RECIPE
+        if not form.stacks:
+            return f"format {form.name} cannot hold experts"
+        if sum(tensor.nbytes for tensor in form.stored_stack(len(stack)).values()) >= 2 * stack.numel():
+            return _TOO_SMALL
+        formats[f"{owner}.{name}"] = form
+    return formats
+
+
+def plan_model(model: Any, recipe: Recipe) -> Plan:
+    blocks, head = list(decoder_blocks(model).children()), model.get_output_embeddings()
+    inside = {module for block in blocks for module in block.modules()}
+    layers = {name: m for name, m in model.named_modules() if is_linear(m) and (m in inside or m is head)}
     trial = _trial_run(model, list(layers.values()))
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     routers = _routers(inside)
 
-    def objection(module: Any, parameter: Tensor) -> str | None:
-        if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
-            return "embeddings and the output head are not quantized"
-        if module not in inside:
+    def objection(owner: str, module: Any, parameter: Tensor) -> str | None:
+        if isinstance(module, nn.Embedding):
+            return "embeddings are not quantized"
+        if module is head and not recipe.names(owner):
+            return "the output head is quantized only if a pattern names it"
+        if module not in inside and module is not head:
             return "outside the decoder blocks"
         if not is_linear(module) or parameter is not module.weight:
             is_stack = any(parameter is stack for stack in _stacks(module))
-            return "stacked experts are not quantized" if is_stack else "not the weight of a linear layer"
-        out_features, in_features = dense_weight(module).shape
-        if uses[id(parameter)] > 1:
+            return "experts outside transformers' experts interface" if is_stack else "not the weight of a linear layer"
+        if uses[id(parameter)] > 1 and module is not head:
             return "its weight is shared with another layer"
         if module in routers:
             return "it routes tokens to experts"
@@ -136,17 +170,29 @@ def plan_model(model: Any, format_for: Callable[[tuple[int, int]], WeightFormat]
             return "the model reads its weight directly"
         if not trial.plain.get(module, type(module) in (nn.Linear, Conv1D)):
             return "it does more than a matrix product"
-        if format_for((out_features, in_features)).nbytes >= 2 * parameter.numel():
-            return "too small: packed, it would take more than 16 bits a weight"
         return None
 
-    plan = Plan({}, {})
+    def decision(owner: str, module: Any, parameter: Tensor) -> dict[str, WeightFormat] | str:
+        if is_experts(module) and module in inside:
+            return _plan_experts(owner, module, recipe)
+        if reason := objection(owner, module, parameter):
+            return reason
+        out_features, in_features = dense_weight(module).shape
+        if (form := recipe.format_for(owner, (out_features, in_features))) is None:
+            return _BY_RECIPE
+        return {owner: form} if form.nbytes < 2 * parameter.numel() else _TOO_SMALL
+
+    plan = Plan({}, {}, blocks)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if sum(size > 1 for size in parameter.shape) > 1 or name.removesuffix(".weight") in layers:
+        is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not name.endswith("bias")
+        if is_matrix or name.removesuffix(".weight") in layers:
             owner = name.rpartition(".")[0]
-            if reason := objection(model.get_submodule(owner), parameter):
-                plan.dense[name.removesuffix(".weight")] = reason
+            if isinstance(decided := decision(owner, model.get_submodule(owner), parameter), str):
+                plan.dense[name.removesuffix(".weight")] = decided
             else:
-                out_features, in_features = dense_weight(layers[owner]).shape
-                plan.formats[owner] = format_for((out_features, in_features))
+                plan.formats.update(decided)
+    recipe.check_names([*plan.formats, *plan.dense])
+    if not plan.formats:
+        raise ValueError(f"model has no layer that can be quantized ({'; '.join(dict.fromkeys(plan.dense.values()))})")
+    plan.blocks.extend(module for name, module in layers.items() if module is head and name in plan.formats)
     return plan

@@ -1,0 +1,164 @@
+"""The layers that need no calibration. Each is built like an nn.Linear, and quantizes a dense weight that it loads."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..formats import WeightFormat
+from ..formats.four_bit import FourBitFormat, FP4Format, NF4Format
+from ..formats.int8 import Int8Format
+from ..formats.mxfp4 import MXFP4Format
+from .linear import QuantizedLinear
+from .packed import autocast
+
+Device = torch.device | str | None
+
+
+class _RoundedLinear(QuantizedLinear):
+    # Whether `state_dict` has bitsandbytes' keys. In a transformers model it cannot: they name no attribute.
+    bnb_keys = False
+
+    def _start(self, format: WeightFormat, bias: bool, device: Device) -> None:
+        dense = nn.Linear(format.shape[1], format.shape[0], bias, device)
+        tensors = format.stored() if dense.weight.is_meta else format.quantize(dense.weight, None).tensors
+        QuantizedLinear.__init__(self, format, tensors, dense.bias)
+
+    @classmethod
+    def from_packed(cls, format: WeightFormat, tensors: Mapping[str, Tensor], bias: Tensor | None = None) -> Self:
+        layer = cls.__new__(cls)
+        QuantizedLinear.__init__(layer, format, tensors, bias)
+        return layer
+
+    def _exported(self) -> dict[str, Tensor]:
+        exported = self.format.export("", self.tensors(), False)
+        assert exported is not None
+        return exported
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.bnb_keys and not self.weight.is_meta:
+            for name in self.tensors():
+                del destination[prefix + name]
+            destination.update({prefix + key[1:]: tensor for key, tensor in self._exported().items()})
+
+    def _translated(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """This layer's entries of a state dict, with bitsandbytes' keys or a dense weight turned into its tensors."""
+        settings = {"load_in_8bit": "weight_format" in own, "llm_int8_threshold": getattr(self.format, "threshold", 0)}
+        for found in type(self.format).adopt({"quantization_config": settings}, own).values():
+            if found.format != self.format:
+                raise ValueError(f"weight must be stored as {self.format}, got {found.format}")
+            return own | found.tensors
+        if (
+            (weight := own.get("weight")) is not None
+            and weight.is_floating_point()
+            and weight.shape == self.format.shape
+        ):
+            return own | (self.format.stored() if weight.is_meta else self.format.quantize(weight, None).tensors)
+        return own
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        own = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        try:
+            own = self._translated(own)
+        except (TypeError, ValueError) as error:
+            rest[-1].append(f"{prefix}{error}")
+            return
+        super()._load_from_state_dict({prefix + key: tensor for key, tensor in own.items()}, prefix, *rest)
+
+
+class MXFP4Linear(_RoundedLinear):
+    """A linear layer in MXFP4, at 4.25 bits a weight."""
+
+    serves = MXFP4Format
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True, device: Device = None) -> None:
+        self._start(MXFP4Format(out_features, in_features), bias, device)
+
+
+class Linear4bit(_RoundedLinear):
+    """bitsandbytes' layer in NF4 or FP4, with its arguments and the keys of its state dict.
+
+    Args:
+        compute_dtype: What x is cast to for the product; by default its own dtype, which the result always has.
+        compress_statistics: Quantize the scales too, which saves 0.37 bits a weight.
+        quant_storage: The dtype as which the state dict presents the packed bytes.
+    """
+
+    serves = FourBitFormat
+    format: FourBitFormat
+    compute_dtype: torch.dtype | None = None
+    quant_storage = torch.uint8
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        if quant_type not in ("nf4", "fp4"):
+            raise ValueError(f"quant_type must be 'nf4' or 'fp4', got {quant_type!r}")
+        if compute_dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
+            raise ValueError(f"compute_dtype must be None, float32, float16 or bfloat16, got {compute_dtype}")
+        if (size := (input_features * output_features + 1) // 2) % quant_storage.itemsize:
+            raise ValueError(f"quant_storage must divide the weight's {size} bytes, got {quant_storage}")
+        kind = NF4Format if quant_type == "nf4" else FP4Format
+        self._start(kind(output_features, input_features, nested=bool(compress_statistics)), bias, device)
+        self.compute_dtype, self.quant_storage, self.bnb_keys = compute_dtype, quant_storage, True
+
+    def _product(self, x: Tensor) -> Tensor:
+        if self.compute_dtype in (None, x.dtype):
+            return self.format.matmul(x, self.tensors(), self.bias)
+        return self.format.matmul(x.to(self.compute_dtype), self.tensors(), self.bias).to(x.dtype)
+
+    def _exported(self) -> dict[str, Tensor]:
+        return super()._exported() | {".weight": self.weight.view(-1).view(self.quant_storage)[:, None]}
+
+
+class Linear8bitLt(_RoundedLinear):
+    """bitsandbytes' LLM.int8 layer, with its arguments and the keys of its state dict.
+
+    Args:
+        has_fp16_weights: Keep a float weight that trains, and quantize it on every call. This saves no memory.
+        threshold: Input columns with a magnitude of this or more are multiplied in floating point; 0 for none.
+    """
+
+    serves = Int8Format
+    format: Int8Format
+    has_fp16_weights = False
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        has_fp16_weights: bool = True,
+        threshold: float = 0.0,
+        device: Device = None,
+    ) -> None:
+        self._start(Int8Format(output_features, input_features, threshold), bias, device)
+        self.has_fp16_weights, self.bnb_keys = has_fp16_weights, not has_fp16_weights
+        if has_fp16_weights:
+            del self.weight, self.SCB, self.parts[""]
+            self.weight = nn.Linear(input_features, output_features, False, device).weight
+
+    def tensors(self, part: str = "") -> dict[str, Tensor]:
+        return self.format.encode(self.weight) if self.has_fp16_weights else super().tensors(part)
+
+    def _translated(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.has_fp16_weights and "SCB" in own:
+            raise ValueError("weight is quantized, so the layer must have has_fp16_weights=False")
+        return own if self.has_fp16_weights else super()._translated(own)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x := autocast(x))
+        if self.weight.requires_grad and torch.is_grad_enabled():  # adds zero, and the dense layer's weight gradient
+            y = y + F.linear(x.detach(), (self.weight - self.weight.detach()).to(x.dtype))
+        return y

@@ -1,0 +1,76 @@
+"""Puts packed layers into a model, in place of its dense ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..formats import QuantizedWeight, WeightFormat
+from ..layers import PackedModule, attribute, linear_for
+from .experts import dense_stack, is_experts, is_plain, packed_experts, stack_names
+from .structure import dense_weight, is_linear
+
+
+def _owner(modules: Mapping[str, Any], name: str) -> tuple[str, str]:
+    """The module that holds the layer `name`, and which of its parts that is."""
+    if is_linear(modules.get(name)):
+        return name, ""
+    parent, _, stack = name.rpartition(".")
+    if is_experts(module := modules.get(parent)) and is_plain(module) and stack in stack_names(module):
+        return parent, stack
+    raise ValueError(f"{name} is not a linear layer of this model, nor a stack of its experts")
+
+
+def state_of(model: Any, packed: Mapping[str, QuantizedWeight]) -> dict[str, Any]:
+    """The entries that these layers have in a state dict, but for their biases."""
+    modules, state = dict(model.named_modules()), dict[str, Any]()
+    for name, weight in packed.items():
+        owner, part = _owner(modules, name)
+        tensors = weight.tensors | weight.format.constants()
+        state |= {f"{owner}.{attribute(part, key)}": tensor for key, tensor in tensors.items()}
+    return state
+
+
+def swap_in(model: Any, packed: Mapping[str, QuantizedWeight]) -> None:
+    modules, stacks = dict(model.named_modules()), dict[str, dict[str, QuantizedWeight]]()
+    for name, weight in packed.items():
+        owner, part = _owner(modules, name)
+        dense = dense_stack(modules[owner], part) if part else dense_weight(modules[owner])
+        if dense.shape[-2:] != weight.format.shape:
+            shapes = f"{list(dense.shape[-2:])} in this model, but is stored as {list(weight.format.shape)}"
+            raise ValueError(f"{name} has shape {shapes}")
+        if part:
+            stacks.setdefault(owner, {})[part] = weight
+            continue
+        if modules[owner] is model.get_output_embeddings():
+            untie(model.config)
+            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+        model.set_submodule(name, linear_for(weight.format, weight.tensors, modules[owner].bias))
+    for owner, parts in stacks.items():
+        if len(parts) != 2:
+            raise ValueError(f"{owner} must have both its stacks packed, got only {next(iter(parts))}")
+        model.set_submodule(owner, packed_experts(modules[owner], parts))
+
+
+def untie(config: Any) -> None:
+    """A packed head has a weight of its own."""
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+
+
+def swap_in_empty(model: Any, formats: Mapping[str, WeightFormat]) -> None:
+    modules, packed = dict(model.named_modules()), {}
+    for name, form in formats.items():
+        owner, part = _owner(modules, name)
+        if part and not form.stacks:
+            raise ValueError(f"{name} is a stack of experts, which format {form.name!r} cannot hold")
+        tensors = form.stored_stack(len(modules[owner].down_proj)) if part else form.stored()
+        packed[name] = QuantizedWeight(form, tensors, 0.0)
+    swap_in(model, packed)
+
+
+def packed_parts(model: Any) -> dict[str, tuple[PackedModule, str]]:
+    """By each packed layer's name, its module and which part of that it is."""
+    return {
+        f"{name}.{part}" if part else name: (module, part)
+        for name, module in model.named_modules()
+        if isinstance(module, PackedModule)
+        for part in module.parts
+    }
