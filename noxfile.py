@@ -32,7 +32,7 @@ def install_for_tests(session: nox.Session, *packages: str) -> None:
         session.env["PYTHONPATH"] = str(site)
         return
     fresh = [f"--reinstall-package=qkit-{name}" for name in PACKAGES]
-    sync(session, "--no-editable", *fresh, *(f"--package=qkit-{name}" for name in packages))
+    sync(session, "--no-editable", "--all-extras", *fresh, *(f"--package=qkit-{name}" for name in packages))
     sync(session, "--inexact", "--only-group=test")
 
 
