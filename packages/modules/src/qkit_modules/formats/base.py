@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from .grouped import Gate, Rows
 
 EFFORTS = ("fast", "best")
 FORMATS: dict[str, type[WeightFormat]] = {}
+Axis = Literal["outputs", "inputs", "experts"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,29 @@ class QuantizedWeight:
     tensors: dict[str, Tensor]
     error: float
     note: str | None = None
+
+
+class Cut(NamedTuple):
+    """A tensor's parts are equal slices along `dim`, once it has been given `shape`, if there is one."""
+
+    dim: int
+    shape: tuple[int, ...] | None = None
+
+
+class Split(NamedTuple):
+    """How a matrix, or a stack of them, falls into equal parts with no weight changed.
+
+    Attributes:
+        whole: The format to quantize with. A matrix in any other cannot be split so.
+        part: The format of each part.
+        cuts: By the name of each tensor that is cut. Every part has the others whole.
+        prepared: From the whole's stored tensors to those that are cut.
+    """
+
+    whole: WeightFormat
+    part: WeightFormat
+    cuts: Mapping[str, Cut]
+    prepared: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] = dict
 
 
 class WeightFormat(ABC):
@@ -99,6 +123,10 @@ class WeightFormat(ABC):
         """The inverse of `arranged`."""
         return tensors
 
+    def split(self, axis: Axis, parts: int) -> Split:
+        """How `parts` processes share a matrix's outputs or inputs, or a stack's experts. Raises ValueError if not."""
+        raise ValueError(f"{type(self).__name__} cannot be split: quantize this layer in another format")
+
     # For experts.
 
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
@@ -152,6 +180,22 @@ def check_sizes(**sizes: object) -> None:
     for name, size in sizes.items():
         if type(size) is not int or size < 1:
             raise ValueError(f"{name} must be a positive integer, got {size!r}")
+
+
+def part_shape(shape: tuple[int, int], axis: Axis, parts: int, block: tuple[int, int] = (1, 1)) -> tuple[int, int]:
+    """The shape of a part's matrices, for a format that stores blocks of this shape in one piece."""
+    check_sizes(parts=parts)
+    if axis not in ("outputs", "inputs", "experts"):
+        raise ValueError(f"axis must be one of outputs, inputs, experts, got {axis!r}")
+    if axis == "experts" or parts == 1:
+        return shape
+    i, name = (0, "out_features") if axis == "outputs" else (1, "in_features")
+    if shape[i] % (parts * block[i]):
+        rule = f"{name} must be a multiple of {parts * block[i]} to be split in {parts}"
+        if block[i] == 1:
+            raise ValueError(f"{rule}, got {shape[i]}: use another number of ranks")
+        raise ValueError(f"{rule} between blocks of {block[i]}, got {shape[i]}: use another number of ranks or format")
+    return (shape[0] // parts, shape[1]) if i == 0 else (shape[0], shape[1] // parts)
 
 
 def take(tensors: dict[str, Tensor], prefix: str, keys: Sequence[str]) -> dict[str, Tensor]:

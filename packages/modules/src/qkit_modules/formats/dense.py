@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import QuantizedWeight, WeightFormat
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, part_shape
 from .grouped import Rows
 
 
@@ -71,6 +71,10 @@ class DenseFormat(WeightFormat):
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight"].float()
+
+    def split(self, axis: Axis, parts: int) -> Split:
+        part = type(self)(*part_shape(self.shape, axis, parts))
+        return Split(self, part, {"weight": Cut(1 if axis == "inputs" else 0)})
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

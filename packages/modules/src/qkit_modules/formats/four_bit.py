@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
 from qkit_blockwise import QuantState, dequantize_4bit, grouped_matmul_4bit, matmul_4bit, quantize_4bit
 from torch import Tensor
 
-from .base import QuantizedWeight, WeightFormat, check_settings, check_sizes, take
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take
 from .grouped import Rows
 
 _NESTED_BLOCK = 256
@@ -92,6 +92,24 @@ class FourBitFormat(WeightFormat):
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return dequantize_4bit(*self._weight(tensors, torch.float32))
+
+    def split(self, axis: Axis, parts: int) -> Split:
+        """Nested scales are decoded, which changes no weight: their blocks would straddle the cuts."""
+        out_features, in_features = part_shape(self.shape, axis, parts, (1, self.blocksize))
+        if parts > 1 and out_features * in_features % self.blocksize:
+            rule = f"each part's matrices must be whole blocks of {self.blocksize} weights"
+            raise ValueError(f"{rule}, got {[out_features, in_features]}: use another number of ranks or format")
+
+        def unnested(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+            codes = tensors["absmax"]
+            scales = tensors["nested_absmax"].repeat_interleave(_NESTED_BLOCK)[: len(codes)]
+            absmax = tensors["nested_quant_map"][codes.int()] * scales + tensors["nested_offset"]
+            return {"weight": tensors["weight"], "absmax": absmax, "quant_map": tensors["quant_map"]}
+
+        by_row = axis == "inputs" and not in_features % self.blocksize
+        cuts = dict.fromkeys(("weight", "absmax"), Cut(1, (out_features, -1)) if by_row else Cut(0))
+        part = replace(self, out_features=out_features, in_features=in_features, nested=False)
+        return Split(self, part, cuts, unnested if self.nested else dict)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -9,7 +9,7 @@ import torch
 from qkit_blockwise import int8_linear, int8_vectorwise_quant
 from torch import Tensor
 
-from .base import QuantizedWeight, WeightFormat, check_settings, check_sizes, take
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,13 @@ class Int8Format(WeightFormat):
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight"].view(self.shape) * (tensors["SCB"][:, None] / 127)
+
+    def split(self, axis: Axis, parts: int) -> Split:
+        part = type(self)(*part_shape(self.shape, axis, parts), self.threshold)
+        if axis == "experts":
+            raise ValueError(f"{type(self).__name__} cannot hold experts")
+        cuts = {"weight": Cut(1, self.shape)} if axis == "inputs" else {"weight": Cut(0), "SCB": Cut(0)}
+        return Split(self, part, cuts)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -20,7 +20,7 @@ from qkit_codebooks import (
 )
 from torch import Tensor
 
-from .base import QuantizedWeight, WeightFormat, take
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, part_shape, take
 from .grouped import Rows
 
 # Bits per weight -> (L by effort, V, decode mode), each with a table of 2^9 rows. From 5 bits on, the 2048 points that
@@ -119,6 +119,20 @@ class TrellisFormat(WeightFormat):
             return torch.stack([self.dequantize({**tensors, **dict(zip(_OWN, own, strict=True))}) for own in each])
         rotated = rotated_matrix(tensors["weight"], tensors.get("tlut"), self.spec)
         return (tensors["SV"][:, None] * rotated * tensors["SU"]).float()
+
+    def split(self, axis: Axis, parts: int) -> Split:
+        """A transform mixes all its features, so only a side that was transformed in shards can be cut."""
+        spec = self.spec
+        out_features, in_features = part_shape(self.shape, axis, parts, spec.group)
+        if axis == "experts":
+            return Split(self, self, dict.fromkeys(_OWN, Cut(0)))
+        rcp, dim, scales = (2, 0, "SV") if axis == "outputs" else (1, 1, "SU")
+        if parts > 1 and (spec.rcp != rcp or spec.tp_rank % parts):
+            spec = replace(spec, rcp=rcp, tp_rank=parts)
+        part = replace(spec, out_features=out_features, in_features=in_features, tp_rank=spec.tp_rank // parts)
+        rows = spec.padded_shape[0] // spec.group[0]  # groups are in row-major order
+        cuts = {"weight": Cut(dim, (rows, -1)), scales: Cut(0)}
+        return Split(type(self)(spec), type(self)(part), cuts)
 
     def to_dict(self) -> dict[str, Any]:
         return self.spec.to_dict()
