@@ -123,16 +123,26 @@ class TrellisFormat(WeightFormat):
     def split(self, axis: Axis, parts: int) -> Split:
         """A transform mixes all its features, so only a side that was transformed in shards can be cut."""
         spec = self.spec
-        out_features, in_features = part_shape(self.shape, axis, parts, spec.group)
+        out_features, in_features = part_shape(self.shape, axis, parts, (spec.td_x, spec.td_y))
         if axis == "experts":
             return Split(self, self, dict.fromkeys(_OWN, Cut(0)))
         rcp, dim, scales = (2, 0, "SV") if axis == "outputs" else (1, 1, "SU")
         if parts > 1 and (spec.rcp != rcp or spec.tp_rank % parts):
             spec = replace(spec, rcp=rcp, tp_rank=parts)
         part = replace(spec, out_features=out_features, in_features=in_features, tp_rank=spec.tp_rank // parts)
-        rows = spec.padded_shape[0] // spec.group[0]  # groups are in row-major order
+        rows = part.padded_shape[0] // spec.group[0] * (1 if dim else parts)  # groups are in row-major order
         cuts = {"weight": Cut(dim, (rows, -1)), scales: Cut(0)}
-        return Split(type(self)(spec), type(self)(part), cuts)
+
+        def regrouped(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+            """For a cut through the kernel layout's 2 x 2 groups: each part is padded with a last tile of zeros."""
+            groups = tensors["weight"].view(torch.uint8).view(spec.padded_shape[0] // 32, -1, 32, 2, 2, spec.code.K)
+            axes = (1, 3) if dim else (0, 4)  # the group along this side, and the tile within it
+            tiles = groups.movedim(axes, (0, 1)).flatten(0, 1)[: spec.shape[dim] // 16].unflatten(0, (parts, -1))
+            padded = torch.cat([tiles, torch.zeros_like(tiles[:, :1])], 1).flatten(0, 1).unflatten(0, (-1, 2))
+            return {**tensors, "weight": padded.movedim((0, 1), axes).flatten().view(torch.int16)}
+
+        between_groups = parts == 1 or part.shape[dim] == part.padded_shape[dim]
+        return Split(type(self)(spec), type(self)(part), cuts, dict if between_groups else regrouped)
 
     def to_dict(self) -> dict[str, Any]:
         return self.spec.to_dict()

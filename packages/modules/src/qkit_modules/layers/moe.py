@@ -78,16 +78,21 @@ class Experts(PackedModule):
     def routed(self, x: Tensor, data: RoutingData, gather: GatherIndx, scatter: ScatterIndx) -> Tensor:
         """The same, from the results of qkit-routing."""
         assert data.expt_hist is not None
-        rows, (up, down) = Rows(data.expt_hist, gather.src_indx, data.n_expts_act), self.parts.values()
-        operands = autocast(x), self.tensors(self.up_name), getattr(self, attribute(self.up_name, "bias")), rows
+        rows = Rows(data.expt_hist, gather.src_indx, data.n_expts_act)
+        return combine(self._products(autocast(x), rows), data, scatter)
+
+    def _products(self, x: Tensor, rows: Rows) -> Tensor:
+        """Each row through its expert."""
+        up, down = self.parts.values()
+        operands = x, self.tensors(self.up_name), self._bias(self.up_name), rows
         if isinstance(self.activation, Gate):
             hidden = up.format.gated_matmul(*operands, self.activation)
         else:
             hidden = self.activation(up.format.grouped_matmul(*operands))
-        bias = getattr(self, attribute("down_proj", "bias"))
-        return combine(
-            down.format.grouped_matmul(hidden, self.tensors("down_proj"), bias, Rows(rows.counts)), data, scatter
-        )
+        return down.format.grouped_matmul(hidden, self.tensors("down_proj"), self._bias("down_proj"), Rows(rows.counts))
+
+    def _bias(self, part: str) -> Tensor | None:
+        return getattr(self, attribute(part, "bias"))
 
     def dequantize(self) -> Sequence[Tensor]:
         """The dense float32 stacks, up and down."""
