@@ -46,6 +46,7 @@ __all__ = [
 
 _NEED_TRANSFORMERS = {"QkitConfig": ".models.quantizer", "quantize_model": ".models.in_memory"}
 _on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.models.quantizer")
+_on_import.follow("peft", with_module=f"{__name__}.models.adapters")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Imports one module as soon as another has been, so that we can register with transformers without importing it."""
+"""Imports one module as soon as another has been, to register with transformers and PEFT without importing them."""
 
 import importlib
 import importlib.util
@@ -34,7 +34,7 @@ class _Finder(MetaPathFinder):
 
 
 def follow(name: str, with_module: str) -> None:
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         importlib.import_module(with_module)
     else:
         sys.meta_path.insert(0, _Finder(name, with_module))

@@ -15,6 +15,10 @@ from ..layers import PackedModule
 from .checkpoint import METHOD, formats_in
 from .recipe import DEFAULT_FORMAT, Recipe
 
+# PEFT's `prepare_model_for_kbit_training` turns checkpointing on only for the methods that it knows. This flag, which
+# nothing else reads, gets that without bitsandbytes' cast to float32, on which the tuned kernels would not run.
+_KBIT_FLAG = "hqq_quantized"
+
 
 @register_quantization_config(METHOD)
 class QkitConfig(QuantizationConfigMixin):
@@ -96,7 +100,13 @@ class QkitQuantizer(HfQuantizer):
         for module in model.modules():
             if isinstance(module, PackedModule):
                 module.arrange()
+        setattr(model, _KBIT_FLAG, True)
         return model
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        from .unpack import dequantize
+
+        return dequantize(model, dtype or model.dtype)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -117,4 +127,14 @@ def mark_quantized(model: Any, description: Mapping[str, Any]) -> Any:
     model.hf_quantizer = QkitQuantizer(model.config.quantization_config, pre_quantized=True)
     model.is_quantized, model.quantization_method = True, METHOD
     model._weight_conversions = []  # so that `save_pretrained` keeps the model's own names
+    setattr(model, _KBIT_FLAG, True)
     return model
+
+
+def mark_dense(model: Any) -> None:
+    """The inverse of `mark_quantized`."""
+    for name in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions", _KBIT_FLAG):
+        vars(model).pop(name, None)
+    for config in (vars(module)["config"] for module in model.modules() if "config" in vars(module)):
+        for name in ("quantization_config", "_is_quantized"):
+            vars(config).pop(name, None)
