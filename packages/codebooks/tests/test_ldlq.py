@@ -1,9 +1,11 @@
 import pytest
 import torch
 from helpers import codebook_of, golden, load, rel, spec_of
-from qkit_codebooks import Codebook, ldlq, quantize_matrices, quantize_matrix, trellis_linear
+from qkit_codebooks import Codebook, MatrixSpec, ldlq, quantize_matrices, quantize_matrix, trellis_linear
 from qkit_codebooks.hessian import feedback_for
 from qkit_codebooks.ldlq import rotate
+from qkit_codebooks.reference.packing import to_tiles
+from qkit_codebooks.two_sided import round_two_sided
 
 BOOK = Codebook(10, 3, 2, "lattice", 9)
 
@@ -116,6 +118,7 @@ def test_zero_weights_stay_zero_and_seeds_decide(device):
         ({"weight": torch.full((4, 4), torch.nan)}, r"weight must be finite, got nan at index \[0, 0\]"),
         ({"weight": torch.ones(4)}, r"weight must be a matrix .* got shape \[4\]"),
         ({"hessian": torch.eye(5)}, r"hessian must have shape \[4, 4\], got \[5, 5\]"),
+        ({"sensitivity": torch.ones(5)}, r"sensitivity must have shape \[4\], got \[5\]"),
         ({"scale_override": 0}, "scale_override must be finite and positive, got 0"),
         ({"sigma_reg": -1}, "sigma_reg must be finite and not negative, got -1"),
         ({"signs": (torch.ones(4), torch.zeros(4))}, r"signs\[1\] must hold only 1 and -1, got 0"),
@@ -152,3 +155,49 @@ def test_a_stack_is_quantized_like_its_matrices_alone(device, monkeypatch):
 def test_a_bad_stack_is_refused(weights, hessians, message):
     with pytest.raises(ValueError, match=message):
         quantize_matrices(weights, hessians, BOOK)
+
+
+def two_sided_error(result, weight, hessian, sensitivity):
+    error = (result.dequantize() - weight).double()
+    return ((sensitivity.double() @ error) * (error @ hessian.double())).sum().item()
+
+
+@pytest.mark.parametrize(("shape", "options"), [((96, 72), {}), ((40, 128), {"rcp": 2, "tp_rank": 2, "td_x": 8})])
+def test_a_sensitivity_lowers_the_error_that_it_measures(shape, options, device):
+    (weight, hessian), (_, sensitivity) = problem(*shape, device), problem(1, shape[0], device)
+    plain, weighted = (quantize_matrix(weight, hessian, BOOK, sensitivity=s, **options) for s in (None, sensitivity))
+    errors = [two_sided_error(result, weight, hessian, sensitivity) for result in (weighted, plain)]
+    assert errors[0] < 0.7 * errors[1]
+
+
+def test_a_diagonal_sensitivity_gives_each_channel_its_scale(device):
+    weight, hessian = problem(64, 96, device)
+    sizes = torch.logspace(-1, 1, 64, device=device)
+    weight, costs = weight * sizes[:, None], sizes**-2
+    plain, weighted = (quantize_matrix(weight, hessian, BOOK, sensitivity=s) for s in (None, costs))
+    errors = [two_sided_error(result, weight, hessian, costs.diag()) for result in (weighted, plain)]
+    assert errors[0] < 0.05 * errors[1]
+
+
+@pytest.mark.parametrize("shape", [(32, 96), (96, 32)])
+def test_two_sided_rounding_feeds_back_exactly_the_errors_below_and_to_the_right(shape, device):
+    (weight, hessian), (_, sensitivity) = problem(*shape, device), problem(1, shape[0], device)
+    spec, values = MatrixSpec(BOOK.code, *shape), BOOK.values(weight.device)
+    inputs = feedback_for(hessian, torch.ones_like(weight[0]), spec, 0.01)
+    outputs = feedback_for(sensitivity, torch.ones_like(weight[:, 0]), spec, 0.01, outputs=True)
+    weight = weight / weight.std() * values.std()
+    error, _ = round_two_sided(weight, inputs, outputs, values, spec, None)
+    left, right = (side.matrix + torch.eye(len(side.matrix), device=device) for side in (outputs, inputs))
+    targets = to_tiles(weight + left.T @ error @ right - error, spec).flatten(0, 1)
+    best = (BOOK.quantize(targets)[0] - targets).square().sum()
+    assert (left.T @ error @ right).square().sum().item() == pytest.approx(best.item(), rel=0.01)
+
+
+@pytest.mark.parametrize(("value", "note"), [(0.0, "is zero"), (torch.nan, "is not finite"), (-1.0, "is negative")])
+def test_a_bad_sensitivity_costs_no_layer(value, note, device):
+    weight, hessian = problem(32, 64, device)
+    weight[3], weight[:, 5] = 0, 0
+    for sensitivity in (torch.full((32,), value, device=device), value * torch.eye(32, device=device)):
+        result = quantize_matrix(weight, hessian, BOOK, sensitivity=sensitivity)
+        assert rel(result.dequantize(), weight) < 0.4
+    assert result.note == f"the sensitivity {note}; quantized without it"

@@ -1,4 +1,4 @@
-"""From a layer's input statistics to the error feedback of BlockLDLQ."""
+"""From the statistics of a layer's inputs, or of its outputs, to the error feedback of BlockLDLQ."""
 
 from dataclasses import dataclass
 
@@ -25,10 +25,15 @@ class Feedback:
     weights: Tensor
     note: str | None = None
 
+    def spread(self) -> Tensor:
+        """For each block, the variance that feedback adds to its weights, in units of the rounding error's."""
+        if self.matrix is None:
+            return torch.zeros_like(self.weights)
+        return self.matrix.square().sum(0).view(len(self.weights), -1).mean(1)
 
-def _factored(damped: Tensor, spec: MatrixSpec, note: str | None) -> Feedback | None:
-    n, width, side = spec.in_features, spec.padded_shape[1], spec.td_y
-    eye = torch.eye(width, dtype=torch.float32, device=damped.device)
+
+def _factored(damped: Tensor, width: int, side: int, note: str | None) -> Feedback | None:
+    n, eye = len(damped), torch.eye(width, dtype=torch.float32, device=damped.device)
     lower = eye.clone()  # padding columns neither give nor take feedback
     lower[:n, :n], failed = torch.linalg.cholesky_ex(damped)
     columns = lower.view(width, -1, side).transpose(0, 1)
@@ -39,12 +44,17 @@ def _factored(damped: Tensor, spec: MatrixSpec, note: str | None) -> Feedback | 
     return Feedback(damped, matrix, blocks.square().sum((1, 2)), note)
 
 
-def feedback_for(hessian: Tensor | None, signs: Tensor, spec: MatrixSpec, sigma_reg: float) -> Feedback:
+def feedback_for(
+    hessian: Tensor | None, signs: Tensor, spec: MatrixSpec, sigma_reg: float, outputs: bool = False
+) -> Feedback:
     """Never fails: a Hessian that cannot be factored is damped further, and as a last resort left out."""
+    if outputs:
+        name, width, side, shards = "the sensitivity", spec.padded_shape[0], spec.td_x, spec.out_shards
+    else:
+        name, width, side, shards = "the Hessian", spec.padded_shape[1], spec.td_y, spec.in_shards
 
     def without(reason: str | None) -> Feedback:
-        blocks = spec.padded_shape[1] // spec.td_y
-        return Feedback(None, None, signs.new_ones(blocks), reason and f"the Hessian {reason}; quantized without it")
+        return Feedback(None, None, signs.new_ones(width // side), reason and f"{name} {reason}; quantized without it")
 
     if hessian is None:
         return without(None)
@@ -55,12 +65,12 @@ def feedback_for(hessian: Tensor | None, signs: Tensor, spec: MatrixSpec, sigma_
         return without("is zero" if size == 0 else "is negative")
     rotated = (hessian.to(torch.promote_types(hessian.dtype, torch.float32)) / size).float() * signs * signs[:, None]
     for _ in range(2):
-        rotated = sharded_hadamard(rotated, spec.in_shards, transpose=True).T
+        rotated = sharded_hadamard(rotated, shards, transpose=True).T
 
     for sigma in (sigma_reg, *(s for s in (0.01, 0.1, 1.0) if s > sigma_reg)):
         damped = rotated.clone()
         damped.diagonal().add_(sigma)
-        note = None if sigma == sigma_reg else f"the Hessian is singular or indefinite; damping raised to {sigma}"
-        if found := _factored(damped, spec, note):
+        note = None if sigma == sigma_reg else f"{name} is singular or indefinite; damping raised to {sigma}"
+        if found := _factored(damped, width, side, note):
             return found
     return without("is indefinite")

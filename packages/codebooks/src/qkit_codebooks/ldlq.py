@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import reference
 from ._checks import check_finite, check_float, check_int, check_same_device, check_shape, check_tensor
+from .balance import balanced
 from .codebook import Codebook
 from .hessian import feedback_for
 from .linear import rotated_matrix
@@ -18,9 +19,12 @@ from .scale import search_scale
 from .search import tail_biting_path
 from .spec import MatrixSpec, fits_kernel_layout
 from .transform import sharded_hadamard
+from .two_sided import round_two_sided
 
 # What the matrices of one search batch may hold between them. A CPU is busy with far fewer tiles than a GPU.
 _CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 128 << 20, 2 << 30
+# A sensitivity comes from gradients, whose heavy tails make it a noisier estimate than the Hessian.
+_SENSITIVITY_DAMPING = 0.3
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,8 @@ class QuantizedMatrix:
     """The result of `quantize_matrix`: the arguments of `trellis_linear`, and how well they fit.
 
     Attributes:
-        proxy_error: tr(E H Eᵀ) / tr(W H Wᵀ) for the error E and the damped Hessian H.
+        proxy_error: tr(E H Eᵀ) / tr(W H Wᵀ) for the error E and the damped Hessian H; with a sensitivity G,
+            tr(G E H Eᵀ) / tr(G W H Wᵀ).
         note: What was wrong with the Hessian and what was done about it, or None.
     """
 
@@ -61,10 +66,6 @@ def _shard_rms(rotated: Tensor, spec: MatrixSpec) -> Tensor:
     )
 
 
-def _energy(matrix: Tensor, hessian: Tensor | None) -> float:
-    return float((matrix * (matrix if hessian is None else matrix @ hessian)).sum(dtype=torch.float64))
-
-
 def _random_signs(seed: int, spec: MatrixSpec) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(seed)  # drawn on the CPU, so that every device gets the same
     u, v = (2 * torch.randint(2, (size,), generator=generator, device="cpu") - 1 for size in spec.shape[::-1])
@@ -85,6 +86,7 @@ class _Rounding:
         self,
         weight: Tensor,
         hessian: Tensor | None,
+        sensitivity: Tensor | None,
         signs: tuple[Tensor, Tensor],
         values: Tensor,
         spec: MatrixSpec,
@@ -95,12 +97,21 @@ class _Rounding:
         self.peak = float(weight.abs().max()) or 1.0  # divided out first, so that no square overflows or vanishes
         weight = (weight.to(torch.promote_types(weight.dtype, torch.float32)) / self.peak).float()
         self.u, self.v = (given.to(weight, copy=True) for given in signs)
+        self.rows = self.columns = weight.new_ones(())
+        if sensitivity is not None:
+            weight, hessian, sensitivity, self.rows, self.columns = balanced(weight, hessian, sensitivity)
         rotated, self.feedback = rotate(weight, self.u, self.v, spec), feedback_for(hessian, self.u, spec, sigma_reg)
+        self.outputs = feedback_for(sensitivity, self.v, spec, _SENSITIVITY_DAMPING, outputs=True)
         alpha = _shard_rms(rotated, spec) / values.float().square().mean().sqrt()
         scaled = F.pad(rotated / alpha.where(alpha > 0, 1), (0, width - n, 0, height - m))
-        rho = search_scale(scaled, values, self.feedback, spec) if rho is None else rho
-        self.weight, self.alpha, self.energy = scaled * rho, alpha / rho, _energy(rotated, self.feedback.hessian)
+        rho = search_scale(scaled, values, self.feedback, self.outputs, spec) if rho is None else rho
+        self.weight, self.alpha, self.energy = scaled * rho, alpha / rho, self._energy(rotated)
         self.error = scaled.new_empty(width, height)  # transposed, so that the finished columns lie together
+
+    def _energy(self, matrix: Tensor) -> float:
+        left = matrix if self.outputs.hessian is None else self.outputs.hessian @ matrix
+        right = matrix if self.feedback.hessian is None else matrix @ self.feedback.hessian
+        return float((left * right).sum(dtype=torch.float64))
 
     def target(self, block: slice) -> Tensor:
         """A column block, moved so as to make up for the errors to its right."""
@@ -110,9 +121,12 @@ class _Rounding:
 
     def result(self, words: Tensor, tlut: Tensor | None) -> QuantizedMatrix:
         spec, (m, n), alpha = self.spec, self.spec.shape, self.alpha.flatten() * self.peak
-        proxy_error = _energy(self.error.T[:m, :n] * self.alpha, self.feedback.hessian) / (self.energy or 1.0)
+        proxy_error = self._energy(self.error.T[:m, :n] * self.alpha) / (self.energy or 1.0)
         SU, SV = (self.u * alpha, self.v) if spec.rcp == 1 else (self.u, self.v * alpha)
-        return QuantizedMatrix(spec, store_tiles(words, spec), tlut, SU, SV, proxy_error, self.feedback.note)
+        note = "; ".join(side.note for side in (self.feedback, self.outputs) if side.note) or None
+        return QuantizedMatrix(
+            spec, store_tiles(words, spec), tlut, SU / self.columns, SV / self.rows, proxy_error, note
+        )
 
 
 def _round_together(
@@ -132,6 +146,29 @@ def _round_together(
     return [matrix.result(own.clone(), tlut) for matrix, own in zip(batch, packed, strict=True)]
 
 
+def _round_alone(matrix: _Rounding, values: Tensor, tlut: Tensor | None, seam: int | None) -> QuantizedMatrix:
+    spec = matrix.spec
+    error, words = round_two_sided(matrix.weight, matrix.feedback, matrix.outputs, values, spec, seam)
+    matrix.error = error.T
+    return matrix.result(words, tlut)
+
+
+def _check_statistics(name: str, given: Sequence[Tensor | None], weights: Tensor, *shapes: tuple[int, ...]) -> None:
+    if not isinstance(given, Sequence | Tensor):
+        raise TypeError(f"{name} must be a sequence of tensors or Nones, got {type(given).__name__}")
+    if len(given) != len(weights):
+        raise ValueError(f"{name} must have one entry for each of the {len(weights)} matrices, got {len(given)}")
+    for i, each in enumerate(given):
+        _check_statistic(f"{name}[{i}]", each, "weights", weights, *shapes)
+
+
+def _check_statistic(name: str, given: Tensor | None, owner: str, weight: Tensor, *shapes: tuple[int, ...]) -> None:
+    if given is not None:
+        rank = check_tensor(name, given).dim()
+        check_float(name, given, next((shape for shape in shapes if len(shape) == rank), shapes[0]))
+        check_same_device(owner, weight, **{name: given})
+
+
 @torch.no_grad()
 def quantize_matrices(
     weights: Tensor,
@@ -148,25 +185,23 @@ def quantize_matrices(
     seam: int | None = None,
     seed: int = 0,
     signs: tuple[Tensor, Tensor] | None = None,
+    sensitivities: Sequence[Tensor | None] | None = None,
 ) -> list[QuantizedMatrix]:
     """`quantize_matrix` for a stack [B, out_features, in_features], whose searches run as one batch.
 
     Matrix i has `hessians[i]` and the signs of `seed + i`, or row i of `signs` ([B, in_features], [B, out_features]).
-    No matrix affects another. The results share one spec and one copy of the table.
+    No matrix affects another. The results share one spec and one copy of the table. A full matrix among the
+    `sensitivities` makes the searches run one by one.
     """
     check_float("weights", weights)
     if weights.dim() != 3 or 0 in weights.shape[1:]:
         raise ValueError(f"weights must be a stack of matrices with rows and columns, got shape {list(weights.shape)}")
     count, m, n = weights.shape
-    if not isinstance(hessians, Sequence | Tensor):
-        raise TypeError(f"hessians must be a sequence of tensors or Nones, got {type(hessians).__name__}")
-    if len(hessians) != count:
-        raise ValueError(f"hessians must have one entry for each of the {count} matrices, got {len(hessians)}")
-    for i, (weight, hessian) in enumerate(zip(weights, hessians, strict=True)):
+    outputs = [None] * count if sensitivities is None else sensitivities
+    _check_statistics("hessians", hessians, weights, (n, n))
+    _check_statistics("sensitivities", outputs, weights, (m, m), (m,))
+    for i, weight in enumerate(weights):
         check_finite(f"weights[{i}]", weight)
-        if hessian is not None:
-            check_float(f"hessians[{i}]", hessian, (n, n))
-            check_same_device("weights", weights, **{f"hessians[{i}]": hessian})
     if not 0 <= sigma_reg < math.inf:
         raise ValueError(f"sigma_reg must be finite and not negative, got {sigma_reg}")
     if scale_override is not None and not 0 < scale_override < math.inf:
@@ -185,7 +220,7 @@ def quantize_matrices(
 
     def start(i: int) -> _Rounding:
         own = _random_signs(seed + i, spec) if signs is None else (signs[0][i], signs[1][i])
-        return _Rounding(weights[i], hessians[i], own, values, spec, sigma_reg, scale_override)
+        return _Rounding(weights[i], hessians[i], outputs[i], own, values, spec, sigma_reg, scale_override)
 
     height, width = spec.padded_shape
     held = 8 * width * (height + width)  # float32: the weight and its error, the Hessian and its factor
@@ -193,7 +228,11 @@ def quantize_matrices(
     results = []
     with torch.autocast(weights.device.type, enabled=False):
         for first in range(0, count, step):
-            results += _round_together([start(i) for i in range(count)[first : first + step]], values, tlut, seam)
+            batch = [start(i) for i in range(count)[first : first + step]]
+            if all(matrix.outputs.matrix is None for matrix in batch):
+                results += _round_together(batch, values, tlut, seam)
+            else:
+                results += [_round_alone(matrix, values, tlut, seam) for matrix in batch]
     return results
 
 
@@ -212,6 +251,7 @@ def quantize_matrix(
     seam: int | None = None,
     seed: int = 0,
     signs: tuple[Tensor, Tensor] | None = None,
+    sensitivity: Tensor | None = None,
 ) -> QuantizedMatrix:
     """Quantizes a weight [out_features, in_features] of any shape, on its device.
 
@@ -226,18 +266,22 @@ def quantize_matrix(
         seam: See `Codebook.quantize`.
         seed: Draws the random signs.
         signs: The signs of the inputs and of the outputs, instead of random ones.
+        sensitivity: What errors in the outputs cost: the mean of g gᵀ over the gradients g of a loss by the outputs,
+            or only its diagonal. With it, the error minimised is tr(G E H Eᵀ), and each row and column gets a scale of
+            its own. A bad one is treated like a bad Hessian.
     """
     check_float("weight", weight)
     if weight.dim() != 2 or 0 in weight.shape:
         raise ValueError(f"weight must be a matrix with at least one row and column, got shape {list(weight.shape)}")
     check_finite("weight", weight)
-    if hessian is not None:
-        check_float("hessian", hessian, (weight.shape[1],) * 2)
-        check_same_device("weight", weight, hessian=hessian)
+    m, n = weight.shape
+    _check_statistic("hessian", hessian, "weight", weight, (n, n))
+    _check_statistic("sensitivity", sensitivity, "weight", weight, (m, m), (m,))
     if signs is not None:
         _check_signs(signs, weight.shape)
         signs = signs[0][None], signs[1][None]
     return quantize_matrices(
         weight[None], [hessian], codebook, layout=layout, td_x=td_x, td_y=td_y, rcp=rcp, tp_rank=tp_rank,
         sigma_reg=sigma_reg, scale_override=scale_override, seam=seam, seed=seed, signs=signs,
+        sensitivities=[sensitivity],
     )[0]  # fmt: skip

@@ -19,7 +19,7 @@ def _errors(tiles: Tensor, gains: Tensor, values: Tensor, K: int) -> Tensor:
     return error.view(len(gains), -1).square().mean(1) / gains.square()
 
 
-def search_scale(weight: Tensor, values: Tensor, feedback: Feedback, spec: MatrixSpec) -> float:
+def search_scale(weight: Tensor, values: Tensor, feedback: Feedback, outputs: Feedback, spec: MatrixSpec) -> float:
     """The best ρ for a padded matrix whose root mean square is that of `values`, judged on a sample of its tiles."""
     tiles, generator = to_tiles(weight, spec), torch.Generator().manual_seed(0)
     count = min(max(tiles.shape[0] * tiles.shape[1] // 64, 32), 256)
@@ -31,8 +31,9 @@ def search_scale(weight: Tensor, values: Tensor, feedback: Feedback, spec: Matri
 
     coarse = weight.new_tensor(_COARSE)
     error, best = _errors(sample[: count // 4], coarse, values, spec.code.K).min(0)
-    if feedback.matrix is not None:  # LDLQ adds earlier errors to a block before it searches it, which widens it
-        spread = feedback.matrix.square().sum(0).view(-1, spec.td_y).mean(1)[columns]
+    spread = feedback.spread()[columns]  # LDLQ adds earlier errors to a block before it searches it, which widens it
+    spread = spread + (1 + spread) * outputs.spread()[rows]
+    if feedback.matrix is not None or outputs.matrix is not None:
         noise = torch.randn(sample.shape, generator=generator, dtype=torch.float32, device="cpu").to(sample.device)
         sample = sample + (error * spread[:, None]).sqrt() * noise
 
