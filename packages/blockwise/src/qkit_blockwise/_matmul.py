@@ -99,7 +99,7 @@ def _without_products(y: Tensor, bias: Tensor | None, counts: Tensor | None) -> 
     return y.copy_(bias if counts is None else F.pad(bias, (0, 0, 0, 1))[_expert_of_each_row(counts, len(y))])
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     x, _, counts, gather, ctx.top_k, ctx.transposed, *weight = inputs
     ctx.save_for_backward(counts, gather, *weight[:6])
     ctx.layout, ctx.x_rows = weight[6:], x.shape[0]
@@ -116,7 +116,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     counts, gather, *tensors = ctx.saved_tensors
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
-        grad_x = product(grad, None, counts, None, 1, not ctx.transposed, *tensors, *ctx.layout)
+        grad_x = _run(grad, None, counts, None, 1, not ctx.transposed, *tensors, *ctx.layout)
         if gather is not None:
             grad_x = _sum_by(gather // ctx.top_k, grad_x, ctx.x_rows)
     if ctx.needs_input_grad[1] and counts is None:
@@ -127,6 +127,29 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd(product, _backward, setup_context=_keep)
+
+
+class _EagerProduct(torch.autograd.Function):
+    """The op's own gradient. A registered op spends three times as long on its sixteen arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
+        _keep(ctx, (x, bias, *rest), None)
+        return KERNELS["matmul_4bit"](x, bias, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, *grads)[:3]
+
+
+def _run(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """`product`, past the dispatcher where that changes nothing."""
+    counts, gather, _, _, codes, _, absmax = rest[:7]
+    if not unobserved(x, bias, counts, gather, codes, absmax):
+        return product(x, bias, *rest)
+    if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
+        return _EagerProduct.apply(x, bias, rest)
+    return KERNELS["matmul_4bit"](x, bias, *rest)
 
 
 def _multiply(
@@ -145,10 +168,9 @@ def _multiply(
     if bias is not None:
         check_tensor("bias", bias, FLOATS)
         bias = bias.to(A.dtype)
-    run = KERNELS["matmul_4bit"] if unobserved(A, bias, counts, gather, w.codes, w.absmax) else product
     if A.dim() == 2 or counts is not None:
-        return run(A, bias, counts, gather, top_k, False, *w)
-    y = run(A.flatten(0, -2) if A.dim() > 1 else A[None], bias, None, None, 1, False, *w)
+        return _run(A, bias, counts, gather, top_k, False, *w)
+    y = _run(A.flatten(0, -2) if A.dim() > 1 else A[None], bias, None, None, 1, False, *w)
     return y.view(*A.shape[:-1], y.shape[1])
 
 

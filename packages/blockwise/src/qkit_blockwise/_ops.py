@@ -55,10 +55,13 @@ def operation(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[Cal
     def register(run: Callable[..., Any]) -> Any:
         def dispatch(*arguments: Any) -> Any:
             kind = arguments[0].device.type
-            if kind in FORMS and torch.is_autocast_enabled(kind):
-                with torch.autocast(kind, enabled=False):  # it would lower the precision of products inside
-                    return run(forms_for(kind), *arguments)
-            return run(forms_for(kind), *arguments)
+            if kind not in FORMS or not torch.is_autocast_enabled(kind):
+                return run(forms_for(kind), *arguments)
+            torch.set_autocast_enabled(kind, False)  # it would lower the precision of products inside
+            try:
+                return run(forms_for(kind), *arguments)
+            finally:
+                torch.set_autocast_enabled(kind, True)
 
         qualified = f"qkit_blockwise::{name}"
         torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -71,16 +74,14 @@ def operation(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[Cal
 
 
 def unobserved(*tensors: Tensor | None) -> bool:
-    """Whether the dispatcher would do nothing for these but call the kernel: no gradient, tracing, mode or subclass.
+    """Whether the dispatcher would do nothing for these but autograd and the kernel: no tracing, mode or subclass.
 
     It takes longer over that than a GPU takes to multiply a vector by a 4-bit matrix.
     """
     if torch.compiler.is_compiling():
         return False
     for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN or tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled())
-        ):
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
             return False
     state = torch._C
     return not (
