@@ -73,6 +73,11 @@ def _make_words(module: Any, device: torch.device) -> None:
     module.__class__, module._views = _with_words(type(module)), views
 
 
+def _no_view(module: nn.Module, _: Any, y: Tensor) -> Tensor:
+    """Changing a view in place would drop the hook by which FSDP2 gathers the weights for the backward pass."""
+    return y.clone() if y.requires_grad and y._is_view() else y
+
+
 def _device_of(mesh: DeviceMesh | None) -> torch.device:
     """Where FSDP2 will put the shards."""
     if mesh is not None:
@@ -102,6 +107,7 @@ def fully_shard(module: Any, *, mesh: DeviceMesh | None = None, **options: Any) 
     for each in fresh:
         _make_words(each, _device_of(mesh))
         if policy.param_dtype is not None:  # it would cast the words, so they get an all-gather of their own
+            each.register_forward_hook(_no_view)
             uncast = fsdp.MixedPrecisionPolicy(reduce_dtype=policy.reduce_dtype)
             fsdp.fully_shard(each, **options | {"mp_policy": uncast})
     return fsdp.fully_shard(module, **options)
