@@ -78,6 +78,8 @@ def _check_targets(tuner: Any, config: Any, layers: Mapping[str, Any]) -> None:
         if tuner._check_target_module_exists(config, name):
             if not hasattr(module, "in_features"):
                 raise ValueError(f"target_modules must name linear layers, but {name} holds quantized experts")
+            if isinstance(module, PackedModule) and not isinstance(module, QuantizedLinear):
+                raise ValueError(f"target_modules must name whole layers, but {name} is a {type(module).__name__}")
             if not isinstance(tuner, peft.LoraModel) or config.peft_type != peft.PeftType.LORA:
                 kinds = f"{type(config).__name__} in a {type(tuner).__name__}"
                 raise ValueError(f"{name} is quantized, so it takes only a LoraConfig in a LoraModel, got {kinds}")
