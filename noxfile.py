@@ -9,6 +9,8 @@ import nox
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 
+# Without it, every process that a test starts spends most of its time compiling torch and transformers.
+CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
 PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
 
 
@@ -38,7 +40,7 @@ def install_for_tests(session: nox.Session, *packages: str) -> None:
 
 def pytest(session: nox.Session, *arguments: str, **env: str) -> None:
     python = sys.executable if session.venv_backend == "none" else "python"
-    session.run(python, "-m", "pytest", "-q", *arguments, *session.posargs, env=env)
+    session.run(python, "-m", "pytest", "-q", *arguments, *session.posargs, env=env | CACHE_BYTECODE)
 
 
 @nox.session
@@ -123,8 +125,9 @@ def cross(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def models(session: nox.Session) -> None:
-    """The main job on a real model from the Hugging Face Hub. Takes minutes."""
+    """The main job, and bitsandbytes' checkpoints, on a real model from the Hugging Face Hub. Takes minutes."""
     install_for_tests(session, *PACKAGES)
+    session.install("--no-deps", "bitsandbytes==0.50.2")
     pytest(session, "tests", "-m", "slow")
 
 

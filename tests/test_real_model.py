@@ -1,4 +1,4 @@
-"""The README's command, on the real model."""
+"""The README's command, and bitsandbytes' checkpoints, on the real model."""
 
 import json
 import re
@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from qkit_modules import QuantizedLinear, load
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.slow
@@ -25,3 +28,27 @@ def test_main_job(tmp_path):
     prose = Path(__file__).parent.parent / "LICENSE"
     result = json.loads(qkit("eval", tmp_path, "--text", prose, "--reference", MODEL, "--json"))
     assert result["kl"] < 0.09
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+        {"load_in_8bit": True},
+    ],
+    ids=["nf4", "int8"],
+)
+def test_checkpoints_pass_to_and_from_bitsandbytes(settings, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    options, tokenizer = {"dtype": torch.float32, "device_map": "cpu"}, AutoTokenizer.from_pretrained(MODEL)
+    theirs = AutoModelForCausalLM.from_pretrained(MODEL, quantization_config=BitsAndBytesConfig(**settings), **options)
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="60MB")
+    qkit("export", tmp_path / "theirs", "-o", tmp_path / "back")
+    ours, back = load(tmp_path / "theirs"), AutoModelForCausalLM.from_pretrained(tmp_path / "back", **options)
+    assert sum(isinstance(module, QuantizedLinear) for module in ours.modules()) == 210
+    prompt = tokenizer("The capital of France is Paris, and the capital of Italy is", return_tensors="pt")
+    with torch.no_grad():
+        want, got, again = (model(**prompt).logits.log_softmax(-1) for model in (theirs, ours, back))
+    assert torch.equal(again, want)
+    # LLM.int8 rounds its inputs too, and the least difference in one of them moves some codes.
+    assert (want.exp() * (want - got)).sum(-1).mean() < (0.02 if "load_in_8bit" in settings else 1e-5)

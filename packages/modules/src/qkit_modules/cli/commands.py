@@ -68,7 +68,10 @@ def quantize(
     output: Output,
     format: Annotated[str | None, typer.Option(help=f"{', '.join(FORMATS)}.", show_default="trellis")] = None,
     bits: Annotated[
-        float | None, typer.Option(help="Bits per weight; trellis takes 1 to 8.", show_default="4, or the format's")
+        float | None,
+        typer.Option(
+            help="Bits per weight; trellis takes 1 to 8, and fractions such as 2.5.", show_default="4, or the format's"
+        ),
     ] = None,
     calibration: Annotated[
         Path | None, typer.Option(help="A text file to calibrate on.", show_default="text that the model samples")
@@ -89,19 +92,21 @@ def quantize(
 ) -> None:
     """Compress a model, save it, and report how the saved one does."""
     from ..models.job import Job, try_checkpoint, write_checkpoint
+    from ..models.ranks import own_device
     from .report import how_it_does, what_was_written
 
     _quiet_libraries()
     _share_freed_memory()
     _check_range("seed", seed, 0, 2**63)
     job = Job(
-        model, output, format, bits, effort, calibration, calibration_tokens, _device(device), seed, overwrite,
-        trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe,
+        model, output, format, bits, effort, calibration, calibration_tokens, own_device(_device(device)), seed,
+        overwrite, trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe,
     )  # fmt: skip
     with progress_display() as progress:
         written = write_checkpoint(job, progress)
-    print(what_was_written(job, written), flush=True)
-    print(how_it_does(job, written, *try_checkpoint(job, written)))
+    if written is not None:
+        print(what_was_written(job, written), flush=True)
+        print(how_it_does(job, written, *try_checkpoint(job, written)))
 
 
 @app.command("eval")

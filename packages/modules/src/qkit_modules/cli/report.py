@@ -45,6 +45,7 @@ def what_was_written(job: Job, written: Written) -> str:
             f"{8 * after / written.parameters:.2f} in the whole model",
         ),
         _line("Calibration", used),
+        *(_line(label, text) for label, text in written.remarks.items()),
         _line("Left dense", _by_reason(written.dense)),
     ]
     return "\n".join([*lines, _line("Warnings", _by_reason(notes))] if notes else lines)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from .grouped import Gate, Rows
@@ -30,6 +31,9 @@ class QuantizedWeight:
     tensors: dict[str, Tensor]
     error: float
     note: str | None = None
+
+    def to(self, device: torch.device | str, copy: bool = False) -> Self:
+        return replace(self, tensors={key: tensor.to(device, copy=copy) for key, tensor in self.tensors.items()})
 
 
 class Cut(NamedTuple):
@@ -64,6 +68,7 @@ class WeightFormat(ABC):
 
     name: ClassVar[str]
     usual_bits: ClassVar[float] = 4
+    widths: ClassVar[Sequence[int]] = ()  # all that `plan` takes, if there is more than one
     calibrates: ClassVar[bool] = True  # whether `quantize` has a use for the Hessian
     stacks: ClassVar[bool] = False  # whether it has the methods for experts
     frozen: ClassVar[tuple[str, ...]] = ()  # float tensors that neither train nor change their dtype
@@ -85,6 +90,12 @@ class WeightFormat(ABC):
     @abstractmethod
     def quantize(self, weight: Tensor, hessian: Tensor | None, seed: int = 0) -> QuantizedWeight:
         """Packs `weight`. `hessian` is the mean of x xᵀ over its inputs; a bad one must not raise."""
+
+    def quantize_weighted(
+        self, sensitivity: Tensor, weight: Tensor, hessian: Tensor | None, seed: int = 0
+    ) -> QuantizedWeight:
+        """For a format that can use what errors in the outputs cost: the mean of g gᵀ there, or its diagonal."""
+        return self.quantize(weight, hessian, seed)
 
     @abstractmethod
     def stored(self) -> dict[str, Tensor]:

@@ -45,7 +45,7 @@ class TrellisFormat(WeightFormat):
 
     spec: MatrixSpec
     name = "trellis"
-    stacks = True
+    stacks, widths = True, tuple(CODES)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -61,7 +61,12 @@ class TrellisFormat(WeightFormat):
         return cls(MatrixSpec(Code(lengths[effort], int(bits), V, mode, _TABLE_BITS), *shape))
 
     def quantize(self, weight: Tensor, hessian: Tensor | None, seed: int = 0) -> QuantizedWeight:
-        result = quantize_matrix(weight, hessian, **self._search(seed))
+        return self.quantize_weighted(None, weight, hessian, seed)
+
+    def quantize_weighted(
+        self, sensitivity: Tensor | None, weight: Tensor, hessian: Tensor | None, seed: int = 0
+    ) -> QuantizedWeight:
+        result = quantize_matrix(weight, hessian, sensitivity=sensitivity, **self._search(seed))
         return QuantizedWeight(type(self)(result.spec), _tensors(result), result.proxy_error, result.note)
 
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:

@@ -15,18 +15,24 @@ LEAST_TOKENS = 256
 _WINDOW, _HELD_OUT_TOKENS = 1024, 2048
 # Many short samples: a step costs little more for 64 sequences than for one, and their cache stays small.
 _SAMPLE_LENGTH, _SAMPLE_BATCH = 256, 64
-# Tokens by effort: from a file, and sampled, which costs a second pass through the model.
-_BUDGETS = {"fast": (32768, 16384), "best": (131072, 65536)}
+# The least and the most tokens, by effort. Between them, it is so many for each of the model's hidden features.
+_BUDGETS, _TOKENS_PER_FEATURE = {"fast": (32768, 32768), "best": (32768, 131072)}, 32
 
 
 def usual_effort(device: torch.device) -> str:
     return "fast" if device.type == "cpu" else "best"
 
 
-def budget(asked: int | None, effort: str, sampled: bool) -> int:
+def check_budget(asked: int | None) -> None:
     if asked is not None and asked < LEAST_TOKENS:
         raise ValueError(f"calibration-tokens must be at least {LEAST_TOKENS}, got {asked}")
-    return asked or _BUDGETS[effort][sampled]
+
+
+def budget(model: Any, effort: str, sampled: bool) -> int:
+    """Half as many if they are sampled, which costs another pass through the model."""
+    least, most = _BUDGETS[effort]
+    tokens = min(max(_TOKENS_PER_FEATURE * model.get_input_embeddings().weight.shape[1], least), most)
+    return tokens // 2 if sampled else tokens
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from .experts import activation_of, biases, dense_stack, stack_names
 _PANEL = 256
 # An expert's Hessian starts from this many made-up tokens per input, so that one with few real ones is still sound.
 _PRIOR_TOKENS = 0.25
+# A correction fitted on few tokens per input is mostly noise: at this many it is halved.
+_DRIFT_TOKENS, _DRIFT_DAMPING = 4, 0.01
 
 
 def _add_lower_triangle(total: Tensor, rows: Tensor) -> Tensor:
@@ -44,6 +46,33 @@ class LinearHessians:
         total, count = self.sums.pop(layer, (None, 0))
         self.last = None
         return _mirrored(total) / count if total is not None and count else None
+
+
+class Drift:
+    """A layer's inputs x in a partly quantized model, beside the inputs that it has in the original."""
+
+    def __init__(self) -> None:
+        self.sums: list[Tensor] = []
+        self.tokens = 0
+
+    def add(self, x: Tensor, original: Tensor) -> None:
+        rows = x.reshape(-1, x.shape[-1]).float()
+        self.sums = self.sums or [rows.new_zeros(x.shape[-1], x.shape[-1]) for _ in range(2)]
+        _add_lower_triangle(self.sums[0], rows)
+        self.sums[1].addmm_(rows.T, original.reshape(rows.shape) - rows)
+        self.tokens += len(rows)
+
+    def take(self) -> tuple[Tensor | None, Tensor | None]:
+        """The Hessian, and the C for which (W + W C) x comes nearest to the original's outputs, if there is one."""
+        if not self.tokens:
+            return None, None
+        hessian, drift = _mirrored(self.sums[0]) / self.tokens, self.sums[1] / self.tokens
+        # Each input is damped by its own size, since a few may be thousands of times the others.
+        damped, sizes = hessian.clone(), hessian.diagonal()
+        damped.diagonal().add_(sizes + sizes.median(), alpha=_DRIFT_DAMPING)
+        factor, failed = torch.linalg.cholesky_ex(damped)
+        correction = torch.cholesky_solve(drift, factor).T / (1 + _DRIFT_TOKENS * len(hessian) / self.tokens)
+        return hessian, None if failed or not correction.isfinite().all() else correction
 
 
 class ExpertHessians:

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from . import calibration as tokens_from
 from .checkpoint import describe
-from .pipeline import quantize_blocks
 from .quantizer import QkitConfig, mark_quantized
 from .sampling import check_tokens, context_length
 from .source import is_quantized, model_folder, read_tokenizer
+from .stages import Stages
 from .structure import plan_model
 from .swap import swap_in
 from .text import read_tokens
+from .work import InMemory
 
 
 def _windows(model: Any, given: Any, tokenizer: Any, asked: int | None, effort: str, seed: int) -> Tensor:
@@ -28,7 +29,8 @@ def _windows(model: Any, given: Any, tokenizer: Any, asked: int | None, effort: 
         if not model.name_or_path:
             raise ValueError("tokenizer must be given for a model that has no folder, unless calibration is token ids")
         tokenizer = read_tokenizer(model_folder(model.name_or_path), trust_remote_code=False)
-    budget, context = tokens_from.budget(asked, effort, sampled=given is None), context_length(model.config)
+    tokens_from.check_budget(asked)
+    budget, context = asked or tokens_from.budget(model, effort, sampled=given is None), context_length(model.config)
     if given is None:
         return tokens_from.from_model(model, tokenizer, budget, context, seed, lambda *_: None).used
     check_tokens(model, text := read_tokens(Path(given), tokenizer, tokens_from.LEAST_TOKENS))
@@ -66,9 +68,18 @@ def quantize_model(
     try:
         plan = plan_model(model.eval(), recipe)
         arguments = model, calibration, tokenizer, calibration_tokens, recipe.effort, seed
-        blocks = quantize_blocks(model, plan, _windows(*arguments) if plan.calibrates else None, seed)
-        packed = {name: weight for _, block in blocks for name, weight in block.items()}
+        with torch.inference_mode(False):
+            stages = Stages(model, plan, recipe, _windows(*arguments) if plan.calibrates else None, seed, InMemory())
+            stages.spend_budgets()
+            if stages.thorough:
+                stages.measure_sensitivities()
+            stages.quantize()
+            if stages.thorough:
+                stages.recover()
+        packed = {name: weight for block in stages.blocks() for name, weight in block.items()}
         swap_in(model, packed)
+        for name, tensor in stages.norms().items():
+            model.get_parameter(name).detach().copy_(tensor)
     finally:
         model.train(training)
     return mark_quantized(model, describe({name: weight.format for name, weight in packed.items()}))

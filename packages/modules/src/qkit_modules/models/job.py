@@ -1,6 +1,8 @@
 """The main job: from a model to a checkpoint and a report on it."""
 
+import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -10,21 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import WeightFormat, format_named
+from ..formats import WeightFormat
 from . import calibration, checkpoint
 from .calibration import Calibration, Progress
 from .evaluation import Evaluation, evaluate
 from .loading import Opened, default_dtype, load_model, open_model
-from .pipeline import quantize_blocks
+from .ranks import joined
 from .recipe import Recipe, read_recipe
 from .sampling import check_tokens, context_length, reply
 from .source import checked_device, is_quantized, model_folder, read_config, read_tokenizer, weight_files
+from .stages import Stages
 from .stream import Stream, fits
 from .structure import Plan, plan_model
 from .swap import state_of, untie
 from .tensor_files import write_weights
 from .text import read_tokens
-from .work import Work, work_for
+from .work import OnFirstRank, Store, Work, work_for
 
 PROMPT = "Explain in two sentences why the sky is blue."
 
@@ -57,6 +60,7 @@ class Written:
         layers: Each packed layer's `error`, `note`, `weights` and `bytes`.
         unused: The source's tensors that the language model lacks.
         held_out: Windows of tokens to judge it on; None if there was no text.
+        remarks: What the optional stages did, by a label for each.
     """
 
     source: Path
@@ -69,6 +73,7 @@ class Written:
     parameters: int
     calibration_tokens: int
     held_out: Tensor | None
+    remarks: dict[str, str]
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -103,56 +108,79 @@ def _settings(job: Job, recipe: Recipe, source: Path, text: Tensor | None, devic
     }
 
 
-def _sampled(stream: Stream, work: Work, *arguments: Any) -> Calibration:
-    if "tokens" not in work:
+def _sampled(stream: Stream, store: Store, *arguments: Any) -> Calibration:
+    if "tokens" not in store:
         stream.hold = True
-        work.put("tokens", vars(calibration.from_model(stream.model, *arguments)))
-        stream.hold = False
+        store.put("tokens", vars(calibration.from_model(stream.model, *arguments)))
         stream.release()
-    return Calibration(**{name: tensor.clone() for name, tensor in work.get("tokens")[0].items()})
+    return Calibration(**{name: tensor.clone() for name, tensor in store.get("tokens")[0].items()})
 
 
-def _quantize(stream: Stream, plan: Plan, windows: Tensor | None, seed: int, work: Work, progress: Progress) -> None:
-    finished = {place for place in range(len(plan.blocks)) if f"block-{place}" in work}
-    progress("Quantizing blocks", len(finished), len(plan.blocks))
-    blocks = quantize_blocks(stream.model, plan, windows, seed, finished, stream.load)
-    for done, (place, packed) in enumerate(blocks, len(finished) + 1):
-        record = {
-            name: {
-                "format": weight.format.name,
-                "settings": weight.format.to_dict(),
-                "error": weight.error,
-                "note": weight.note,
-                "weights": stream.tensors.get(name, stream.tensors.get(f"{name}.weight", torch.empty(0))).numel(),
-                "bytes": sum(t.nbytes for t in (weight.tensors | weight.format.constants()).values()),
-            }
-            for name, weight in packed.items()
-        }
-        work.put(f"block-{place}", state_of(stream.model, packed), record)
-        progress("Quantizing blocks", done, len(plan.blocks))
+def _quantize(stages: Stages, stream: Stream, whole: bool) -> bool:
+    """Returns whether recovery is to follow. A resumed job decides that as it did before, whatever memory is free."""
+    store, started = stages.store, any(f"block-{place}" in stages.store for place in range(len(stages.plan.blocks)))
+    tunes = stages.thorough and ("sensitivities" in store or (whole and not started))
+    if tunes or stages.plan.budgets:
+        stream.load_all()
+    stages.spend_budgets()
+    if tunes:
+        stages.measure_sensitivities()
     stream.release()
+    stages.quantize()
+    stream.release()
+    return tunes
 
 
-def _write_weights(folder: Path, opened: Opened, work: Work, blocks: list[str]) -> None:
-    """The packed tensors from the work folder, and the others as the source stored them."""
-    packed = {name: tensor.to("meta") for block in blocks for name, tensor in work.get(block)[0].items()}
+def _write_weights(folder: Path, opened: Opened, stages: Stages) -> None:
+    """The packed and the tuned tensors from the work folder, and the others as the source stored them."""
+
+    def new() -> Iterator[Mapping[str, Tensor]]:
+        yield from (state_of(stages.model, block) for block in stages.blocks())
+        yield {name: t.to(opened.stored.shapes[opened.sources[name]].dtype) for name, t in stages.norms().items()}
+
+    shapes = {name: tensor.to("meta") for batch in new() for name, tensor in batch.items()}
     names: dict[str, str] = {}  # a tied tensor is stored once, under the first name that still has it
     for name, source in opened.sources.items():
-        if name not in packed:
+        if name not in shapes:
             names.setdefault(source, name)
-
-    def batches() -> Iterator[Mapping[str, Tensor]]:
-        yield from (work.get(block)[0] for block in blocks)
-        yield from ({names[key]: t for key, t in batch.items()} for batch in opened.stored.batches(names))
-
-    write_weights(folder, packed | {name: opened.stored.shapes[source] for source, name in names.items()}, batches())
+    old = ({names[key]: t for key, t in batch.items()} for batch in opened.stored.batches(names))
+    shapes |= {name: opened.stored.shapes[source] for source, name in names.items()}
+    write_weights(folder, shapes, itertools.chain(new(), old))
 
 
-def write_checkpoint(job: Job, progress: Progress) -> Written:
-    """Everything that can be refused is refused before the long work starts."""
+def _summary(stages: Stages) -> tuple[dict[str, WeightFormat], dict[str, dict[str, Any]]]:
+    formats, layers = {}, {}
+    for block in stages.blocks():
+        for name, weight in block.items():
+            size = sum(tensor.nbytes for tensor in (weight.tensors | weight.format.constants()).values())
+            formats[name] = weight.format
+            layers[name] = {
+                "error": weight.error,
+                "note": weight.note,
+                "weights": stages.plan.sizes[name],
+                "bytes": size,
+            }
+    return formats, layers
+
+
+def _check_room(job: Job, plan: Plan, stream: Stream, whole: bool) -> None:
+    too_much = f"model {job.model!r} takes {stream.size / 1e9:.1f} GB, too much to"
+    if plan.calibrates and job.calibration is None and not fits(stream.size, stream.device):
+        raise ValueError(
+            f"{too_much} sample its own calibration text on {stream.device}: give a text file with --calibration"
+        )
+    if plan.budgets and not whole:
+        raise ValueError(
+            f"{too_much} measure on {stream.device} where fractional bits are best spent: give whole --bits, or a "
+            "--recipe with each layer's"
+        )
+
+
+def write_checkpoint(job: Job, progress: Progress) -> Written | None:
+    """Everything that can be refused is refused before the long work starts. Only rank 0 gets a result."""
     device, folder = checked_device(job.device), job.output.expanduser().resolve()
     recipe = _recipe(job, device)
-    budget = calibration.budget(job.calibration_tokens, recipe.effort, sampled=job.calibration is None)
+    calibration.check_budget(job.calibration_tokens)
     checkpoint.check_destination(folder, job.overwrite)
 
     source = model_folder(job.model, job.trust_remote_code)
@@ -167,33 +195,45 @@ def write_checkpoint(job: Job, progress: Progress) -> Written:
     model.config.dtype = own_dtype or next(t.dtype for t in opened.stored.shapes.values() if t.is_floating_point())
     check_tokens(model, text)
     plan = plan_model(model, recipe)
-    if plan.calibrates and text is None and not fits(stream.size, device):
-        raise ValueError(
-            f"model {job.model!r} takes {stream.size / 1e9:.1f} GB, too much to sample its own calibration text on "
-            f"{device}: give a text file with --calibration"
-        )
+    budget = job.calibration_tokens or calibration.budget(model, recipe.effort, sampled=text is None)
+    whole = fits(2 * stream.size, device)  # with the packed layers, their statistics, and a backward pass
+    _check_room(job, plan, stream, whole)
 
-    with work_for(folder, _settings(job, recipe, source, text, device), restart=job.overwrite) as work:
-        tokens = None if text is None else calibration.from_text(text, tokenizer, budget, context)
-        if tokens is None and plan.calibrates:
-            tokens = _sampled(stream, work, tokenizer, budget, context, job.seed, progress)
-        _quantize(stream, plan, None if tokens is None else tokens.used, job.seed, work, progress)
-
-        blocks = [f"block-{place}" for place in range(len(plan.blocks))]
-        layers = {name: entry for block in blocks for name, entry in work.get(block)[1].items()}
-        formats = {name: format_named(e.pop("format")).from_dict(e.pop("settings")) for name, e in layers.items()}
+    with contextlib.ExitStack() as held:
+        with joined(device) as ranks:
+            if ranks.rank == 0:
+                settings = _settings(job, recipe, source, text, device)
+                work = held.enter_context(work_for(folder, settings, restart=job.overwrite))
+            else:
+                work, progress = Work(folder), lambda *_: None  # neither is used
+            store = OnFirstRank(work, ranks)
+            tokens = None if text is None else calibration.from_text(text, tokenizer, budget, context)
+            if tokens is None and plan.calibrates:
+                tokens = _sampled(stream, store, tokenizer, budget, context, job.seed, progress)
+            windows = None if tokens is None else tokens.used
+            stages = Stages(model, plan, recipe, windows, job.seed, store, progress, stream.load, ranks)
+            tunes = _quantize(stages, stream, all(ranks.gather(whole)))
+        if ranks.rank != 0:
+            return None
+        stages.store = work
+        if tunes:
+            stream.load_all()
+            stages.recover()
+            stream.release()
+        formats, layers = _summary(stages)
         if model.get_output_embeddings() in plan.blocks:
             untie(model.config)
 
         def write(draft: Path) -> None:
             checkpoint.write_settings(draft, model, tokenizer, checkpoint.describe(formats))
-            _write_weights(draft, opened, work, blocks)
+            _write_weights(draft, opened, stages)
 
         checkpoint.save(folder, write, {"layers": layers, "dense": plan.dense}, job.overwrite, beside=work.folder)
+        remarks = stages.remarks()
     used = tokens.used.numel() if tokens is not None and plan.calibrates else 0
     parameters, held_out = sum(p.numel() for p in model.parameters()), None if tokens is None else tokens.held_out
     return Written(
-        source, folder, recipe, formats, plan.dense, layers, opened.stored.unused, parameters, used, held_out
+        source, folder, recipe, formats, plan.dense, layers, opened.stored.unused, parameters, used, held_out, remarks
     )
 
 

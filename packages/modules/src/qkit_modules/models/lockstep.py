@@ -1,59 +1,96 @@
-"""Runs many batches through a model one decoder block at a time.
+"""Runs many batches through a model in step, a decoder block or a layer at a time.
 
-Each batch is an ordinary forward call on a thread of its own, paused after every block. So the model's own code makes
-the masks, the positions and whatever else its blocks hand on, and nothing here knows an architecture. Only one thread
-runs at a time, so the order of all arithmetic is fixed.
+Each batch is an ordinary forward call on a thread of its own, paused on its way. So the model's own code makes the
+masks, the positions and whatever else its blocks hand on, and nothing here knows an architecture. Only one thread runs
+at a time, so the order of all arithmetic is fixed.
 """
 
 import contextlib
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+# On a CPU, small batches stay in cache. On a GPU, each batch's thread holds a cuBLAS workspace, so they should be few.
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 8192
 
 
 class _Stop(BaseException):
     """Unwinds a forward call whose remaining work is not wanted."""
 
 
-class _Batch(threading.Thread):
+class Pause(NamedTuple):
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Batch(threading.Thread):
+    """`pause` says where it waits; it is None before the first `advance`, and at the end of the model."""
+
     def __init__(self, model: nn.Module, tokens: Tensor) -> None:
         super().__init__(daemon=True)
         self.model, self.tokens, self.threads = model, tokens, torch.get_num_threads()
-        self.orders: SimpleQueue[bool] = SimpleQueue()
-        self.reports: SimpleQueue[nn.Module | Exception | None] = SimpleQueue()
+        self.pause: Pause | None = None
+        self._orders: SimpleQueue[bool] = SimpleQueue()
+        self._reports: SimpleQueue[Exception | None] = SimpleQueue()
 
     def run(self) -> None:
         try:
-            self.wait()
+            self._wait()
             torch.set_num_threads(self.threads)
-            with torch.no_grad():
+            with torch.no_grad(), torch.cuda.device_of(self.tokens):
                 self.model(self.tokens, use_cache=False)
-            self.reports.put(None)
+            self._reports.put(None)
         except _Stop:
             pass
         except Exception as error:
-            self.reports.put(error)
+            self._reports.put(error)
 
-    def wait(self) -> None:
-        if not self.orders.get():
+    def _wait(self) -> None:
+        if not self._orders.get():
             raise _Stop
 
+    def pause_at(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self.pause = Pause(module, args, kwargs)
+        self._reports.put(None)
+        self._wait()
+
     def advance(self) -> nn.Module | None:
-        """Runs to the end of the next block and returns it, or None at the end of the model."""
-        self.orders.put(True)
-        if isinstance(report := self.reports.get(), Exception):
-            raise report
-        return report
+        """Runs to the next pause and returns its module."""
+        self.pause = None
+        self._orders.put(True)
+        if (error := self._reports.get()) is not None:
+            raise error
+        return self.pause and self.pause.module
+
+    def stop(self) -> None:
+        self._orders.put(False)
+        self.join()
 
 
-def _pause(block: nn.Module, *_: Any) -> None:
-    if isinstance(batch := threading.current_thread(), _Batch):
-        batch.reports.put(block)
-        batch.wait()
+def batches_of(windows: Tensor, device: torch.device) -> list[Tensor]:
+    tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
+    return list(windows.to(device).split(max(tokens // windows.shape[1], 1)))
+
+
+def pause(block: nn.Module, *_: Any) -> None:
+    """A forward hook."""
+    if isinstance(batch := threading.current_thread(), Batch):
+        batch.pause_at(block)
+
+
+@contextlib.contextmanager
+def started(model: nn.Module, batches: Iterable[Tensor]) -> Iterator[list[Batch]]:
+    threads = [Batch(model, tokens) for tokens in batches]
+    with contextlib.ExitStack() as cleanup:
+        for thread in threads:
+            thread.start()
+            cleanup.callback(thread.stop)
+        yield threads
 
 
 def blocks_in_turn(
@@ -63,18 +100,15 @@ def blocks_in_turn(
 
     If the output `head` is among them, batches stop just before it, since all their logits would fill the memory.
     """
-    waiting, threads = list(dict.fromkeys(blocks)), [_Batch(model, tokens) for tokens in batches]
+    waiting = list(dict.fromkeys(blocks))
     with contextlib.ExitStack() as cleanup:
         for block in waiting:
             register = block.register_forward_pre_hook if block is head else block.register_forward_hook
-            cleanup.enter_context(register(_pause))
-        for thread in threads:
-            thread.start()
-            cleanup.callback(thread.join)
-            cleanup.callback(thread.orders.put, False)
+            cleanup.enter_context(register(pause))
+        threads = cleanup.enter_context(started(model, batches))
         while threads and waiting:
             reached = [thread.advance() for thread in threads]
-            threads = [thread for thread, block in zip(threads, reached, strict=True) if block is not None]
+            threads = [thread for thread in threads if thread.pause]
             for block in [block for block in waiting if block in reached]:
                 waiting.remove(block)
                 yield block

@@ -73,10 +73,17 @@ class Recipe:
         settings |= {key: _patterns(key, settings.get(key, ())) for key in ("include", "exclude")}
         return cls(**settings, layers=tuple(rules))
 
-    def _plan(self, rule: Rule, shape: tuple[int, int]) -> WeightFormat:
+    def _choice(self, rule: Rule) -> tuple[type[WeightFormat], float]:
         kind = format_named(self.format if rule.format is None else rule.format)
         inherited = self.bits if kind.name == self.format else None
         bits = next(each for each in (rule.bits, inherited, kind.usual_bits) if each is not None)
+        if kind.widths and not min(kind.widths) <= bits <= max(kind.widths):
+            raise ValueError(f"bits must be from {min(kind.widths)} to {max(kind.widths)}, got {bits:g}")
+        return kind, bits
+
+    def _plan(self, rule: Rule, shape: tuple[int, int], width: int | None = None) -> WeightFormat:
+        kind, bits = self._choice(rule)
+        bits = (width or int(bits)) if kind.widths else bits
         return kind.plan(shape, bits, self.effort if rule.effort is None else rule.effort)
 
     def _rule(self, name: str) -> Rule | None:
@@ -91,6 +98,14 @@ class Recipe:
         if rule.skip or _matches(name, self.exclude) or (self.include and not self.names(name)):
             return None
         return self._plan(rule, shape)
+
+    def budget_for(self, name: str) -> float | None:
+        """Its bits, if they are a fraction: the mean of all the layers that have that one."""
+        kind, bits = self._choice(self._rule(name) or Rule(()))
+        return bits if kind.widths and bits % 1 else None
+
+    def at_width(self, name: str, shape: tuple[int, int], width: int) -> WeightFormat:
+        return self._plan(self._rule(name) or Rule(()), shape, width)
 
     def check_names(self, names: Sequence[str]) -> None:
         """A pattern that matches nothing is a typing error, which would cost a whole run."""

@@ -34,7 +34,7 @@ class Stream:
     An absent weight is a NaN that takes no memory, so that a model that reads it from elsewhere shows it.
 
     Attributes:
-        hold: Let no block go.
+        hold: Let no block go, until `release`.
         size: The bytes that the whole model would take.
     """
 
@@ -75,7 +75,13 @@ class Stream:
                 self._read(self.names[block])
             self.loaded.append(block)
 
+    def load_all(self) -> None:
+        self.hold = True
+        for block in self.names:
+            self.load(block)
+
     def release(self) -> None:
+        self.hold = False
         while self.loaded:
             for name in self.names[self.loaded.pop()]:
                 self.tensors[name].data = self._absent(self.tensors[name], self.tensors[name].dtype)

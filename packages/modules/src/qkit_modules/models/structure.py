@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ def _routers(modules: Iterable[nn.Module]) -> set[nn.Module]:
 
 
 class _Trial(TorchFunctionMode):
-    """Notes which layers' weights are touched from outside them, and which layers are plain products."""
+    """Notes which layers' weights are touched from outside them, which are plain products, and which share inputs."""
 
     def __init__(self, layers: list[Any]) -> None:
         super().__init__()
@@ -66,6 +66,8 @@ class _Trial(TorchFunctionMode):
         self.running: nn.Module | None = None
         self.touched: set[nn.Module] = set()
         self.plain: dict[nn.Module, bool] = {}
+        self.inputs: dict[nn.Module, nn.Module] = {}
+        self.last: tuple[Any, int, nn.Module] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Asking where a weight is does no harm: a packed layer has a `weight` too.
@@ -75,6 +77,10 @@ class _Trial(TorchFunctionMode):
 
     def enter(self, layer: nn.Module, args: Any) -> None:
         self.running = layer
+        if args and isinstance(x := args[0], Tensor) and not x.is_inference():
+            if self.last is None or self.last[0] is not x or self.last[1] != x._version:
+                self.last = x, x._version, layer
+            self.inputs.setdefault(layer, self.last[2])
 
     def leave(self, layer: Any, args: Any, output: Any) -> None:
         plain = len(args) == 1 and isinstance(output, Tensor) and args[0].dtype == output.dtype == layer.weight.dtype
@@ -112,11 +118,17 @@ class Plan:
         formats: By the name of each linear layer or stack of experts.
         dense: By the name of each matrix that stays as it is, the reason.
         blocks: The decoder blocks, and the output head if it is quantized.
+        inputs: For a linear layer, the first of those that read the same tensor.
+        sizes: The number of weights in each of `formats`.
+        budgets: The fractional bits of those that have them; their format is at first that of the width below.
     """
 
     formats: dict[str, WeightFormat]
     dense: dict[str, str]
     blocks: list[nn.Module]
+    inputs: dict[nn.Module, nn.Module]
+    sizes: dict[str, int] = field(default_factory=dict)
+    budgets: dict[str, float] = field(default_factory=dict)
 
     @property
     def calibrates(self) -> bool:
@@ -182,7 +194,7 @@ def plan_model(model: Any, recipe: Recipe) -> Plan:
             return _BY_RECIPE
         return {owner: form} if form.nbytes < 2 * parameter.numel() else _TOO_SMALL
 
-    plan = Plan({}, {}, blocks)
+    plan = Plan({}, {}, blocks, trial.inputs)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not name.endswith("bias")
         if is_matrix or name.removesuffix(".weight") in layers:
@@ -191,6 +203,8 @@ def plan_model(model: Any, recipe: Recipe) -> Plan:
                 plan.dense[name.removesuffix(".weight")] = decided
             else:
                 plan.formats.update(decided)
+                plan.sizes[name.removesuffix(".weight")] = parameter.numel()
+    plan.budgets.update({name: bits for name in plan.formats if (bits := recipe.budget_for(name))})
     recipe.check_names([*plan.formats, *plan.dense])
     if not plan.formats:
         raise ValueError(f"model has no layer that can be quantized ({'; '.join(dict.fromkeys(plan.dense.values()))})")

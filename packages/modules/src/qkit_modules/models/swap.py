@@ -9,7 +9,7 @@ from .experts import dense_stack, is_experts, is_plain, packed_experts, stack_na
 from .structure import dense_weight, is_linear
 
 
-def _owner(modules: Mapping[str, Any], name: str) -> tuple[str, str]:
+def owner_of(modules: Mapping[str, Any], name: str) -> tuple[str, str]:
     """The module that holds the layer `name`, and which of its parts that is."""
     if is_linear(modules.get(name)):
         return name, ""
@@ -23,7 +23,7 @@ def state_of(model: Any, packed: Mapping[str, QuantizedWeight]) -> dict[str, Any
     """The entries that these layers have in a state dict, but for their biases."""
     modules, state = dict(model.named_modules()), dict[str, Any]()
     for name, weight in packed.items():
-        owner, part = _owner(modules, name)
+        owner, part = owner_of(modules, name)
         tensors = weight.tensors | weight.format.constants()
         state |= {f"{owner}.{attribute(part, key)}": tensor for key, tensor in tensors.items()}
     return state
@@ -32,7 +32,7 @@ def state_of(model: Any, packed: Mapping[str, QuantizedWeight]) -> dict[str, Any
 def swap_in(model: Any, packed: Mapping[str, QuantizedWeight]) -> None:
     modules, stacks = dict(model.named_modules()), dict[str, dict[str, QuantizedWeight]]()
     for name, weight in packed.items():
-        owner, part = _owner(modules, name)
+        owner, part = owner_of(modules, name)
         dense = dense_stack(modules[owner], part) if part else dense_weight(modules[owner])
         if dense.shape[-2:] != weight.format.shape:
             shapes = f"{list(dense.shape[-2:])} in this model, but is stored as {list(weight.format.shape)}"
@@ -58,7 +58,7 @@ def untie(config: Any) -> None:
 def swap_in_empty(model: Any, formats: Mapping[str, WeightFormat]) -> None:
     modules, packed = dict(model.named_modules()), {}
     for name, form in formats.items():
-        owner, part = _owner(modules, name)
+        owner, part = owner_of(modules, name)
         if part and not form.stacks:
             raise ValueError(f"{name} is a stack of experts, which format {form.name!r} cannot hold")
         tensors = form.stored_stack(len(modules[owner].down_proj)) if part else form.stored()

@@ -6,19 +6,65 @@ import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from .ranks import Ranks
 from .source import read_file
 from .tensor_files import write_files
 
 _SETTINGS, _LOCK = "settings", "lock"
 
 
+class Store(Protocol):
+    """Each entry is some tensors and a JSON record."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def put(self, name: str, tensors: Mapping[str, Tensor], record: Any = None) -> None: ...
+
+    def get(self, name: str) -> tuple[dict[str, Tensor], Any]: ...
+
+
+class InMemory:
+    def __init__(self) -> None:
+        self.entries: dict[str, tuple[dict[str, Tensor], Any]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries
+
+    def put(self, name: str, tensors: Mapping[str, Tensor], record: Any = None) -> None:
+        self.entries[name] = dict(tensors), record
+
+    def get(self, name: str) -> tuple[dict[str, Tensor], Any]:
+        return self.entries[name]
+
+
+class OnFirstRank:
+    """Rank 0's store, which every rank reads at the same time. So the ranks need not share a disk."""
+
+    def __init__(self, store: Store, ranks: Ranks) -> None:
+        self.store, self.ranks = store, ranks
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self.ranks.first(lambda: name in self.store))
+
+    def put(self, name: str, tensors: Mapping[str, Tensor], record: Any = None) -> None:
+        if self.ranks.rank == 0:
+            self.store.put(name, tensors, record)
+
+    def get(self, name: str) -> tuple[dict[str, Tensor], Any]:
+        def read() -> tuple[dict[str, Tensor], Any]:
+            tensors, record = self.store.get(name)
+            return {key: tensor.clone() for key, tensor in tensors.items()}, record  # or each would bring its file
+
+        return self.ranks.first(read)
+
+
 class Work:
-    """Each entry is some tensors and a JSON record. It is on the disk whole, or not at all."""
+    """A store whose entries are on the disk whole, or not at all."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
