@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._checks import FLOATS, check_choice, check_int, check_tensor, deliver
-from ._coded import SCHEMA, Coded
-from ._ops import KERNELS, operation, unobserved
+from ._coded import BLOCKSIZES_4BIT, SCHEMA, Coded
+from ._ops import FORMS, KERNELS, operation, unobserved
 from ._quant_state import QuantState
 from ._quantize import coded_4bit
 
@@ -152,6 +152,37 @@ def _run(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     return KERNELS["matmul_4bit"](x, bias, *rest)
 
 
+def _at_once(A: Any, B: Any, state: Any, bias: Any, low_first: bool) -> Tensor | None:
+    """The product for a decoding step's call, or None for any other, faulty ones included.
+
+    On a small layer the general path's checks take longer than the kernel. These are the same rules with no wording.
+    """
+    if type(state) is not QuantState or state.state2 is not None or state.offset is not None:
+        return None
+    table, absmax, shape, blocksize = state.code, state.absmax, state.shape, state.blocksize
+    if A is None or B is None or table is None or absmax is None or not unobserved(A, B, table, absmax, bias):
+        return None
+    device, dtype, sizes = A.device, A.dtype, A.shape
+    if shape is None or len(shape) != 2 or type(blocksize) is not int or blocksize not in BLOCKSIZES_4BIT:
+        return None
+    (N, K), kind = shape, device.type
+    if not (type(N) is type(K) is int and N > 0 and sizes and sizes[-1] == K and dtype in FLOATS and A.numel()):
+        return None
+    wanted = [(A, dtype, A.numel()), (B, torch.uint8, (N * K + 1) // 2), (table, torch.float32, 16)]
+    wanted += [(absmax, torch.float32, -(-N * K // blocksize)), *([] if bias is None else [(bias, dtype, N)])]
+    for tensor, its_dtype, count in wanted:
+        if tensor.dtype is not its_dtype or tensor.numel() != count or tensor.layout is not torch.strided:
+            return None
+        if tensor.device != device or not tensor.is_contiguous() or (tensor.requires_grad and torch.is_grad_enabled()):
+            return None
+    if kind not in FORMS or torch.is_autocast_enabled(kind) or (bias is not None and bias.dim() != 1):
+        return None
+    w = Coded(B, table, absmax, None, None, None, shape, blocksize, 256, low_first)
+    if len(sizes) == 2:
+        return FORMS[kind]().matmul_4bit(A, w, bias, False)
+    return FORMS[kind]().matmul_4bit(A.view(-1, K), w, bias, False).view(*sizes[:-1], N)
+
+
 def _multiply(
     A: Tensor,
     B: Tensor,
@@ -187,7 +218,8 @@ def matmul_4bit(
 
     `quant_state.code` may be any 16 values. Gradients reach A and bias.
     """
-    y = _multiply(A, B, quant_state, bias, low_nibble_first)
+    if (y := _at_once(A, B, quant_state, bias, low_nibble_first)) is None:
+        y = _multiply(A, B, quant_state, bias, low_nibble_first)
     return y if out is None else deliver(("out", out, y))[0]
 
 

@@ -29,7 +29,7 @@ def _fresh(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
 
 
 def _struct(w: Coded) -> list[int]:
-    return words(*w.tensors, w.blocksize, w.nested_blocksize, w.low_first)
+    return [0 if t is None else t.data_ptr() for t in w[:6]] + [w.blocksize, w.nested_blocksize, w.low_first]
 
 
 def encode(x: Tensor, table: Tensor, blocksize: int, kind: str) -> tuple[Tensor, Tensor]:
@@ -92,7 +92,12 @@ def _products(x: Tensor, w: Coded, bounds: list[int], rows: int, bias: Tensor | 
 
 
 def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
-    return _products(x, w, [0, len(x)], len(x), bias, transposed)
+    rows, (N, K) = x.shape[0], w.shape
+    if transposed or rows > FUSED_ROWS or x.dtype is not torch.float32 or bias is not None:
+        return _products(x, w, [0, rows], rows, bias, transposed)
+    y = x.new_zeros(rows, N)  # the same, in the fewest calls
+    call("qkit_matmul_4bit", _struct(w), N, K, [0, 0, rows], 1, x, y)
+    return y
 
 
 def grouped_matmul_4bit(

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,8 @@ def call(name: str, *arguments: Any) -> None:
 
 
 def _argument(value: Any) -> Any:
-    if isinstance(value, list):
-        return (ctypes.c_int64 * len(value))(*value)
+    if type(value) is int:
+        return value
+    if type(value) is list:
+        return struct.pack(f"{len(value)}q", *value)
     return value.data_ptr() if isinstance(value, Tensor) else value

@@ -72,7 +72,9 @@ class PackedModule(nn.Module):
 
     def tensors(self, part: str = "") -> dict[str, Tensor]:
         """The format's tensors as they are now."""
-        return {key: getattr(self, name) for key, name in self.parts[part].attributes.items()}
+        buffers: Any = self._buffers  # `getattr` finds one only after two misses
+        names = self.parts[part].attributes
+        return {key: buffers[name] if name in buffers else getattr(self, name) for key, name in names.items()}
 
     def _rearranged(self, stored: bool) -> dict[str, Tensor]:
         """By attribute, the tensors that would change."""
