@@ -7,7 +7,7 @@ import pytest
 
 SOURCES = {path.name: path for path in Path(__file__).parent.parent.glob("packages/*/src/qkit_*")}
 # A part of qkit_modules may import only those before it.
-ORDER = ["formats", "layers", "models", "cli"]
+ORDER = ["formats", "layers", "distributed", "models", "cli"]
 
 
 def imports(path, root):
@@ -33,7 +33,7 @@ def test_modules_import_only_downwards_and_only_public_names(part):
     assert used
     assert {parts[1] for parts in used if parts[0] == root.name} <= set(ORDER[: ORDER.index(part) + 1])
     assert all(len(parts) == 2 for parts in used if parts[0] in SOURCES.keys() - {root.name})
-    if part in ("formats", "layers"):
+    if part in ("formats", "layers", "distributed"):
         assert "transformers" not in {parts[0] for parts in used}
     else:  # above the layers, nothing knows a format
         assert not [parts for parts in used if parts[0] in SOURCES and "trellis" in ".".join(parts).lower()]

@@ -30,6 +30,15 @@ def test_main_job(tmp_path):
     assert result["kl"] < 0.09
 
 
+def test_the_fine_tuning_example_lowers_held_out_loss(tmp_path):
+    root, model = Path(__file__).parent.parent, tmp_path / "model"
+    qkit("quantize", MODEL, "--bits", "3", "--calibration", root / "LICENSE", "-o", model)
+    command = [sys.executable, root / "examples/finetune.py", model, root / "LICENSE", "-o", tmp_path / "adapter"]
+    printed = subprocess.run([*command, "--steps=6"], capture_output=True, text=True, check=True).stdout
+    before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", printed).groups())
+    assert after < before
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -75,9 +75,10 @@ def refused(qkit, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--bits", 9], "bits must be a whole number from 1 to 8, got 9"),
+        (["--bits", 9], "bits must be from 1 to 8, got 9"),
         (["--bits", 0], "got 0"),
-        (["--bits", 2.5], "got 2.5"),
+        (["--bits", 8.5], "got 8.5"),
+        (["--bits", "nan"], "got nan"),
         (["--effort", "heroic"], "effort must be one of fast, best, got 'heroic'"),
         (["--format", "nf3"], "format must be one of .*trellis, got 'nf3'"),
         (["--device", "cuda:99"], "device must be one that this machine has, got 'cuda:99'"),

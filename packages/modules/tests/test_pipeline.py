@@ -45,7 +45,7 @@ def test_any_architecture_round_trips(kind, tmp_path, device):
 
 @pytest.mark.parametrize("kind", ["gemma3_text", "gpt2"])
 def test_hessians_are_those_of_the_whole_original_model(kind, monkeypatch):
-    model, windows, expected, seen = tiny_model(kind, intermediate_size=300), torch.randint(256, (50, 90)), {}, []
+    model, windows, expected, seen = tiny_model(kind, intermediate_size=300), torch.randint(256, (50, 90)), {}, {}
     plan, hooks = plan_model(model, Recipe(include=("*",))), []
     assert "lm_head" in plan.formats
     for name in plan.formats:
@@ -59,12 +59,15 @@ def test_hessians_are_those_of_the_whole_original_model(kind, monkeypatch):
     for hook in hooks:
         hook.remove()
 
-    quantize = TrellisFormat.quantize
-    monkeypatch.setattr(TrellisFormat, "quantize", lambda f, w, h, seed: seen.append(h) or quantize(f, w, h, seed))
+    def watch(form, weight, hessian, seed, quantize=TrellisFormat.quantize):
+        seen[weight.data_ptr()] = hessian
+        return quantize(form, weight, hessian, seed)
+
+    monkeypatch.setattr(TrellisFormat, "quantize", watch)
     results = [name for _, block in quantize_blocks(model, plan, windows, 0) for name in block]
     assert results == list(plan.formats)
-    for name, hessian in zip(results, seen, strict=True):
-        assert rel(hessian, expected[name]) <= 1e-5
+    for name in results:
+        assert rel(seen[model.get_submodule(name).weight.data_ptr()], expected[name]) <= 1e-5
 
 
 def test_layers_that_cannot_be_swapped_stay_dense_with_a_reason():
