@@ -21,7 +21,7 @@ def test_quantize_then_eval_and_generate(qkit, llama, text, tmp_path, device):
     assert f"{bits:.2f} in the 14 quantized layers" in printed.out
     assert f"effort {'fast' if device == 'cpu' else 'best'}" in printed.out
     assert "lm_head: the output head is quantized only if" in printed.out
-    assert 0 < float(re.search(r"KL divergence +(\S+)", printed.out)[1]) < 0.1
+    assert 0 < float(re.search(r"KL divergence  +(\S+)", printed.out)[1]) < 0.1
     answer = qkit("generate", out, job.PROMPT, "--max-new-tokens", 64).out
     assert answer.split()
     assert printed.out.split()[-len(answer.split()) :] == answer.split()

@@ -36,8 +36,11 @@ def test_any_architecture_round_trips(kind, tmp_path, device):
 
     tokens = torch.randint(256, (2, 24), device=device)
     with torch.no_grad():
-        logits = model(tokens).logits
-        assert 1e-4 < rel(logits, original(tokens).logits) < 0.1
+        logits, dense = model(tokens).logits, original(tokens).logits
+        if any(".experts." in name for name in written.formats):  # a token near a tie may take another expert
+            assert 1e-4 < ((logits - dense).norm(dim=-1) / dense.norm(dim=-1)).median() < 0.1
+        else:
+            assert 1e-4 < rel(logits, dense) < 0.1
         assert rel(logits, with_decoded_weights(original, model)(tokens).logits) <= 1e-4
     generated = [each.generate(tokens[:1], max_new_tokens=4, do_sample=False) for each in (model, original)]
     assert torch.equal(*generated)
