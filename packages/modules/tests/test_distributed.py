@@ -5,6 +5,7 @@ import signal
 import sys
 
 import distributed_cases as cases
+import fsdp_cases
 import pytest
 import torch
 import torch.distributed as dist
@@ -134,29 +135,29 @@ def test_expert_parallelism(on_ranks, form):
 
 
 def test_fsdp_trains_lora_as_one_process_does(on_ranks, tmp_path):
-    on_ranks(cases.lora_steps, tmp_path)
+    on_ranks(fsdp_cases.lora_steps, tmp_path)
 
 
 def test_fsdps_mixed_precision_leaves_packed_weights_alone(on_ranks):
-    on_ranks(cases.mixed_precision)
+    on_ranks(fsdp_cases.mixed_precision)
 
 
 @pytest.mark.parametrize("split", [False, True], ids=["gathered", "expert-parallel"])
 def test_fsdp_with_experts(on_ranks, split):
-    on_ranks(cases.lora_beside_experts, split)
+    on_ranks(fsdp_cases.lora_beside_experts, split)
 
 
 def test_fsdp_on_lone_layers(on_ranks):
-    on_ranks(cases.lone_layers)
+    on_ranks(fsdp_cases.lone_layers)
 
 
 def test_training_resumes_after_a_rank_is_killed(on_ranks, tmp_path):
-    codes, errors = launch(cases.doomed_run, tmp_path)
+    codes, errors = launch(fsdp_cases.doomed_run, tmp_path)
     assert codes[-1] == -signal.SIGKILL, errors[-1]
     for code, error in zip(codes[:-1], errors, strict=False):
         assert code not in (0, None)
         assert DEVICE != "cpu" or re.search(LOST, error), error
-    on_ranks(cases.resumed_run, tmp_path)
+    on_ranks(fsdp_cases.resumed_run, tmp_path)
 
 
 @two_gloo_ranks
