@@ -32,7 +32,8 @@ def test_modules_import_only_downwards_and_only_public_names(part):
     used = [parts for path in (root / part).rglob("*.py") for parts in imports(path, root)]
     assert used
     assert {parts[1] for parts in used if parts[0] == root.name} <= set(ORDER[: ORDER.index(part) + 1])
-    assert all(len(parts) == 2 for parts in used if parts[0] in SOURCES.keys() - {root.name})
+    siblings = [parts for parts in used if parts[0] in SOURCES.keys() - {root.name}]
+    assert all(len(parts) <= 2 and not parts[-1].startswith("_") for parts in siblings)
     if part in ("formats", "layers", "distributed"):
         assert "transformers" not in {parts[0] for parts in used}
     else:  # above the layers, nothing knows a format
