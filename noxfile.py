@@ -12,35 +12,59 @@ nox.options.reuse_venv = "yes"
 # Without it, every process that a test starts spends most of its time compiling torch and transformers.
 CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
 PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
+# The test sessions take turns in one environment, so that torch's bytecode is compiled once.
+TESTS = Path(".nox/tests").resolve()
+OFFLINE = "--no-index", "--no-build-isolation", "--no-deps"
+SCRIPTS = "Scripts" if sys.platform == "win32" else "bin"
+BUILT: dict[str, Path] = {}
 
 
-def sync(session: nox.Session, *selection: str) -> None:
-    """Installs exactly `selection` from the lock file, as a user's wheels would be: not editable."""
+def sync(session: nox.Session, *selection: str, into: Path | None = None) -> None:
+    """Installs exactly `selection` from the lock file."""
     if session.venv_backend == "none":
         return
-    home = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
+    home = {"UV_PROJECT_ENVIRONMENT": str(into or session.virtualenv.location), "VIRTUAL_ENV": None}
     python = f"--python={sys._base_executable}"
     session.run_install("uv", "sync", "--locked", "--quiet", "--no-default-groups", python, *selection, env=home)
 
 
+def install(session: nox.Session, *arguments: str | Path, **env: str) -> None:
+    session.run_install("uv", "pip", "install", "--quiet", f"--python={TESTS}", "--no-deps", *arguments, env=env)
+
+
+def wheel(session: nox.Session, package: str) -> Path:
+    """Built from the package's sdist, once a run."""
+    if package not in BUILT:
+        shutil.rmtree(folder := Path(".nox/dist", package), ignore_errors=True)
+        session.run("uv", "build", f"--package=qkit-{package}", f"--out-dir={folder}", silent=True)
+        BUILT[package] = next(folder.glob("*.whl"))
+    return BUILT[package]
+
+
+def install_dependencies(session: nox.Session, *packages: str) -> None:
+    """What the packages and their tests need, and nothing else."""
+    selection = (f"--package=qkit-{name}" for name in packages)
+    sync(session, "--no-install-workspace", "--all-extras", *selection, into=TESTS)
+    sync(session, "--inexact", "--only-group=test", into=TESTS)
+
+
 def install_for_tests(session: nox.Session, *packages: str) -> None:
-    """The packages and what they depend on, and none of their siblings."""
+    """The packages' wheels and what they depend on, and none of their siblings."""
     if session.venv_backend == "none":  # no network: use the dependencies that are there, and build from the checkout
         site = Path(".nox/site").resolve()
-        offline = "--no-index", "--no-build-isolation", "--no-deps", "--quiet", "--upgrade", f"--target={site}"
+        offline = *OFFLINE, "--quiet", "--upgrade", f"--target={site}"
         session.run_install(
             sys.executable, "-m", "pip", "install", *offline, *(f"packages/{name}" for name in PACKAGES)
         )
         session.env["PYTHONPATH"] = str(site)
         return
-    fresh = [f"--reinstall-package=qkit-{name}" for name in PACKAGES]
-    sync(session, "--no-editable", "--all-extras", *fresh, *(f"--package=qkit-{name}" for name in packages))
-    sync(session, "--inexact", "--only-group=test")
+    install_dependencies(session, *packages)
+    install(session, *(wheel(session, name) for name in (PACKAGES if "modules" in packages else packages)))
 
 
 def pytest(session: nox.Session, *arguments: str, **env: str) -> None:
-    python = sys.executable if session.venv_backend == "none" else "python"
-    session.run(python, "-m", "pytest", "-q", *arguments, *session.posargs, env=env | CACHE_BYTECODE)
+    python = sys.executable if session.venv_backend == "none" else shutil.which("python", path=TESTS / SCRIPTS)
+    session.run(python, "-m", "pytest", "-q", *arguments, *session.posargs, env=env | CACHE_BYTECODE, external=True)
 
 
 @nox.session
@@ -54,7 +78,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """mypy, on the source."""
-    sync(session, "--group=types")
+    sync(session, "--no-install-workspace", "--group=types")
     session.run("mypy")
 
 
@@ -82,15 +106,12 @@ def sanitize(session: nox.Session) -> None:
         session.skip("needs Linux and g++")
     site = Path(session.create_tmp(), "site").resolve()
     shutil.rmtree(site, ignore_errors=True)
-    build = "--no-deps", f"--target={site}", "-Ccmake.define.QKIT_SANITIZE=ON", "packages/blockwise"
+    build = f"--target={site}", "-Ccmake.define.QKIT_SANITIZE=ON", "packages/blockwise"
     if session.venv_backend == "none":
-        session.run(
-            sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation", *build, env={"CXX": "g++"}
-        )
+        session.run(sys.executable, "-m", "pip", "install", *OFFLINE, *build, env={"CXX": "g++"})
     else:
-        sync(session, "--package=qkit-blockwise", "--no-install-workspace")
-        sync(session, "--inexact", "--only-group=test")
-        session.install("--reinstall", *build, env={"CXX": "g++"})
+        install_dependencies(session, "blockwise")
+        install(session, "--reinstall", *build, CXX="g++")
     if not any(b"__asan_init" in path.read_bytes() for path in site.glob("qkit_blockwise/_cpu/*.so")):
         session.error("the libraries were built without the sanitizers")
     # Python was not linked with the sanitizer, so it must be loaded first; and it hooks exceptions in libstdc++.
@@ -127,7 +148,7 @@ def cross(session: nox.Session) -> None:
 def models(session: nox.Session) -> None:
     """The main job, and bitsandbytes' checkpoints, on a real model from the Hugging Face Hub. Takes minutes."""
     install_for_tests(session, *PACKAGES)
-    session.install("--no-deps", "bitsandbytes==0.50.2")
+    install(session, "bitsandbytes==0.50.2")
     pytest(session, "tests", "-m", "slow")
 
 

@@ -24,8 +24,9 @@ def test_golden_transforms(name, backend, device):
     assert rel(hadamard(case.x.float(), transpose=True), case.y_t) <= 1e-5
 
 
-@given(st.integers(1, 700), st.booleans())
-def test_any_size_is_orthogonal(backend, device, n, transpose):
+@given(st.data(), st.booleans())
+def test_any_size_is_orthogonal(backend, device, data, transpose):
+    n = data.draw(st.integers(1, 140 if backend == "interpreter" else 700))  # there, a large odd size takes a minute
     x = torch.randn(n, 3, 2).to(device).permute(1, 2, 0)
     y = hadamard(x, transpose)
     assert_rows_close(y, reference.hadamard(x.double(), transpose))

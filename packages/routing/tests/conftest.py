@@ -36,6 +36,8 @@ def device():
 @pytest.fixture(params=["reference", "interpreter"] if DEVICE == "cpu" else ["triton"])
 def backend(request, monkeypatch):
     if request.param == "interpreter":
-        pytest.importorskip("triton")
+        tl = pytest.importorskip("triton.language")
+        # The compiler takes `1 << constant`; the interpreter lacks the operator.
+        monkeypatch.setattr(tl.constexpr, "__rlshift__", lambda self, n: tl.constexpr(n << self.value), raising=False)
         monkeypatch.setitem(_ops.FORMS, "default", lambda: importlib.import_module("qkit_routing._gpu.kernels"))
     return request.param

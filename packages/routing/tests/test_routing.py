@@ -6,7 +6,7 @@ import pytest
 import qkit_routing as qr
 import torch
 from helpers import assert_same, strided, tensors_of
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from qkit_routing._ops import warn_slow
 
@@ -30,8 +30,12 @@ def assert_sorted(triple, ids, experts):
 
 
 @given(st.integers(0, 70), st.integers(1, 70), st.integers(1, 45), st.sampled_from(DTYPES), st.booleans())
+@example(3, 64, 6, torch.float16, True)
+@example(5, 64, 10, torch.float32, False)
+@example(5, 64, 40, torch.bfloat16, False)
 def test_any_k_with_ties_nans_and_zeros(backend, device, tokens, experts, k, dtype, sm_first):
-    tokens = tokens % 4 if backend == "interpreter" else tokens  # it sorts one element at a time
+    if backend == "interpreter":  # it sorts one element at a time
+        tokens, k = tokens % 4, min(k, 12)
     k, logits = min(k, experts), torch.randn(tokens, experts).mul(2).round()
     logits[::2] = ODD_VALUES[torch.randint(8, logits[::2].shape)]
     logits = strided(logits.to(device, dtype))

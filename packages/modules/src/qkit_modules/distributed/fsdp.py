@@ -70,7 +70,8 @@ def _make_words(module: Any, device: torch.device) -> None:
             words = F.pad(buffer.reshape(-1).view(torch.uint8), (0, -buffer.nbytes % 4)).view(torch.float32)
             # Another shape, or a checkpoint of bytes in one device's order would load on another in silence.
             setattr(module, name, nn.Parameter(words[:, None] if name in arranged else words, requires_grad=False))
-    module.__class__, module._views = _with_words(type(module)), views
+    kind: type = type(module)
+    module.__class__, module._views = _with_words(kind), views
 
 
 def _no_view(module: nn.Module, _: Any, y: Tensor) -> Tensor:
@@ -109,5 +110,6 @@ def fully_shard(module: Any, *, mesh: DeviceMesh | None = None, **options: Any) 
         if policy.param_dtype is not None:  # it would cast the words, so they get an all-gather of their own
             each.register_forward_hook(_no_view)
             uncast = fsdp.MixedPrecisionPolicy(reduce_dtype=policy.reduce_dtype)
-            fsdp.fully_shard(each, **options | {"mp_policy": uncast})
+            own: dict[str, Any] = options | {"mp_policy": uncast}
+            fsdp.fully_shard(each, **own)
     return fsdp.fully_shard(module, **options)

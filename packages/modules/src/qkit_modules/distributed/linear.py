@@ -54,8 +54,8 @@ class SplitLinear(SplitModule):
 
 class _Packed(parallel.ParallelStyle):
     axis: ClassVar[Axis]
-    input_layouts: tuple[Placement, ...]
-    output_layouts: tuple[Placement, ...]
+    input_layouts: tuple[Placement]
+    output_layouts: tuple[Placement]
     use_local_output: bool
 
     def _check(self, module: nn.Module, ranks: int) -> None:

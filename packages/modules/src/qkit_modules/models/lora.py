@@ -70,7 +70,8 @@ class LoraLinear(lora.Linear):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """For one adapter, a single `addmm` scales and adds, where PEFT makes several passes over the output."""
-        names, parts = self.active_adapters, self._modules
+        parts: Any = self._modules
+        names = self.active_adapters
         if args or kwargs or len(names) != 1 or self.merged or self.disable_adapters or torch.compiler.is_compiling():
             return super().forward(x, *args, **kwargs)
         (name,), base = names, self.base_layer
@@ -98,7 +99,7 @@ class LoraLinear(lora.Linear):
                 if bias is None:
                     raise ValueError(f"adapter {name!r} has lora_bias=True, so the layer must have a bias to merge it")
                 bias = nn.Parameter((bias + up.bias * self.scaling[name]).to(bias.dtype), bias.requires_grad)
-        dense = nn.Linear(self.in_features, self.out_features, False, "meta").train(self.training)
+        dense = nn.Linear(packed.in_features, packed.out_features, False, "meta").train(self.training)
         dense.weight, dense.bias = nn.Parameter(weight.to(self.dense_dtype).contiguous(), False), bias
         if safe_merge and not all(tensor.isfinite().all() for tensor in dense.parameters()):
             raise ValueError(f"merged weights must be finite, but are not with {', '.join(map(repr, names))}")
@@ -114,4 +115,4 @@ class LoraLinear(lora.Linear):
     def _packed_layer(self) -> Any:
         if not self._packed:
             return self.base_layer
-        return self._packed[0].to(self.base_layer.weight.device).train(self.training)
+        return self._packed[0].to(next(self.base_layer.parameters()).device).train(self.training)

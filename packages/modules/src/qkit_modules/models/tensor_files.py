@@ -41,7 +41,7 @@ def write_files(
     """`files` gives each file's tensors, of which only shapes and dtypes are read. `batches` brings their values."""
     with contextlib.ExitStack() as stack:
         places: dict[str, tuple[BinaryIO, int, Tensor]] = {}
-        opened = [stack.enter_context(path.open("wb")) for path in files]
+        opened: list[BinaryIO] = [stack.enter_context(path.open("wb")) for path in files]
         for file, shapes in zip(opened, files.values(), strict=True):
             header, starts = _header(shapes, {"format": "pt", **metadata})
             file.write(header)
