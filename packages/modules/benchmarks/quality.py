@@ -1,4 +1,4 @@
-"""SmolLM2's quality against its true bits per weight, in every format. On two cores this takes about two hours.
+"""SmolLM2's quality against its true bits per weight, in every format. On two cores this takes about three hours.
 
 python quality.py CALIBRATION.txt TEST.txt FOLDER [--plot quality.svg] [--only NAME ...]
 
@@ -48,8 +48,7 @@ def original():
     return load(MODEL)
 
 
-@functools.cache
-def chats(answers=4, length=128):
+def sample_chats(answers=4, length=128):
     """The original's own answers at temperature 1, as pairs of tokens and the first place that is scored."""
     tokenizer, found = AutoTokenizer.from_pretrained(MODEL), []
     torch.manual_seed(0)
@@ -67,9 +66,11 @@ def chats(answers=4, length=128):
 
 
 @torch.no_grad()
-def chat_divergence(model):
+def chat_divergence(model, chats):
+    if not chats.exists():
+        torch.save(sample_chats(), chats)
     terms = []
-    for tokens, start in chats():
+    for tokens, start in torch.load(chats):
         want, got = (m(tokens[None]).logits[0, start - 1 : -1].log_softmax(-1) for m in (original(), model))
         terms.append((want.exp() * (want - got)).sum(-1))
     return torch.cat(terms).mean().item()
@@ -89,7 +90,8 @@ def measure(name, options):
         model = load(folder)
         layers = [layer.format for layer in model.modules() if isinstance(layer, QuantizedLinear)]
         bits = 8 * sum(form.nbytes for form in layers) / sum(form.shape[0] * form.shape[1] for form in layers)
-        record.write_text(json.dumps(scores | {"bits": bits, "chat_kl": chat_divergence(model)}))
+        chat = chat_divergence(model, options.folder / "chats.pt")
+        record.write_text(json.dumps(scores | {"bits": bits, "chat_kl": chat}))
     return json.loads(record.read_text())
 
 

@@ -1,4 +1,4 @@
-"""Tunes what is still continuous in a quantized model, its scales, tables and norms, to predict like the original."""
+"""Tunes a quantized model's scales and norms, so that it predicts like the original."""
 
 import copy
 import dataclasses
@@ -14,7 +14,9 @@ from ..layers import QuantizedLinear, attribute
 from .gradients import Step, repeatable_gradients
 from .swap import owner_of, swap_in
 
+# The rate is this times the root of the divergence, which is about the size of the errors to be undone.
 _RATE, _STEP_TOKENS = 3e-3, 512
+_STRETCHES = 0.5, 1, 2  # of the way that training went; the best is kept, which forgives a poor rate
 
 
 def _student(model: Any, packed: Mapping[str, QuantizedWeight]) -> Any:
@@ -49,7 +51,8 @@ def recover(
         f"{owner}.{attribute(part, key)}": (name, key)
         for name, weight in packed.items()
         for owner, part in [owner_of(modules, name)]
-        for key in weight.tensors
+        for key, tensor in weight.tensors.items()
+        if tensor.shape[-1] in weight.format.shape  # a table's gradient would take nearly as long as all the rest
     }
     norms = {f"{name}.weight" for name, module in modules.items() if "Norm" in type(module).__name__}
     tuned = {name: p.detach() for name, p in student.named_parameters() if name in places or name in norms}
@@ -57,8 +60,8 @@ def recover(
     # Each number is tuned by a factor, so that one rate suits them all.
     gains = {name: nn.Parameter(torch.zeros_like(tensor, dtype=torch.float32)) for name, tensor in tuned.items()}
 
-    def current() -> dict[str, Tensor]:
-        return {name: (tensor * gains[name].exp()).to(tensor.dtype) for name, tensor in tuned.items()}
+    def current(stretch: float = 1) -> dict[str, Tensor]:
+        return {name: (tensor * (stretch * gains[name]).exp()).to(tensor.dtype) for name, tensor in tuned.items()}
 
     pieces = [piece for window in windows.to(model.device) for piece in window.split(_STEP_TOKENS)]
     kept_out = max(len(pieces) // 16, 1)
@@ -69,17 +72,20 @@ def recover(
         return sum(_divergence(model, student, tensors, piece).item() for piece in pieces[-kept_out:]) / kept_out
 
     before, optimizer = score({}), torch.optim.Adam(gains.values(), betas=(0.8, 0.99))
+    rate = _RATE * max(before, 0) ** 0.5
     with repeatable_gradients(model.device):
         for done, piece in enumerate(training):
-            optimizer.param_groups[0]["lr"] = _RATE * min((done + 1) / 4, 1) * (1 - done / len(training))
+            optimizer.param_groups[0]["lr"] = rate * min((done + 1) / 4, 1) * (1 - done / len(training))
             optimizer.zero_grad()
             _divergence(model, student, frozen | current(), piece).backward()
             if nn.utils.clip_grad_norm_(gains.values(), 1.0).isfinite():
                 optimizer.step()
             step(done + 1, len(training))
     stored = model.config.dtype or model.dtype  # a norm is judged as it will be saved
-    result = {name: t.detach().to(stored).to(t.dtype) if name in norms else t.detach() for name, t in current().items()}
-    if not (after := score(result)) < before:
+    with torch.no_grad():
+        tries = [{n: t.to(stored).to(t.dtype) if n in norms else t for n, t in current(s).items()} for s in _STRETCHES]
+    after, result = min(((score(each), each) for each in tries), key=lambda pair: pair[0])
+    if not after < before:
         return dict(packed), {}, (before, before)
     layers = {name: dataclasses.replace(weight, tensors=dict(weight.tensors)) for name, weight in packed.items()}
     for place in places.keys() & result.keys():
