@@ -122,7 +122,8 @@ def best_job(source, output, text, device, **settings):
     return Job(str(source), output, bits=2.5, effort="best", calibration=text, device=device, **settings)
 
 
-def test_a_job_stopped_in_any_stage_gives_the_same_bytes(llama, text, tmp_path, device):
+def test_a_job_stopped_in_any_stage_gives_the_same_bytes(text, tmp_path, device):
+    llama = save_tiny("llama", tmp_path / "source", torch.float32)  # bfloat16 would round the tuning of norms away
     written = write_checkpoint(best_job(llama, tmp_path / "unbroken", text, device), silent)
     assert written.remarks["Recovery"].startswith("lowered")
     assert not torch.equal(*(load(path).model.norm.weight for path in (llama, written.folder)))
