@@ -9,7 +9,8 @@ import pytest
 import torch
 from helpers import HYB, LATTICE
 from qkit_codebooks import Code
-from qkit_codebooks._gpu import cuda_matmul, cuda_transform, cuda_viterbi, nvrtc
+from qkit_codebooks._gpu import cuda_layers, cuda_matmul, cuda_transform, cuda_viterbi, nvrtc
+from qkit_codebooks._gpu.cuda_layers import Prologue
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton and NVRTC come with torch on Linux only")
 A100, RTX_3090, H100 = nvrtc.Gpu(80, 108, 163 << 10), nvrtc.Gpu(86, 82, 99 << 10), nvrtc.Gpu(90, 132, 227 << 10)
@@ -27,11 +28,14 @@ def test_cuda_kernels_compile(gpu):
     kernels = [
         cuda_viterbi.plan(16, 4, 2, half, 8, gpu),
         cuda_viterbi.plan(12, 8, 1, single, 1, gpu),
-        cuda_matmul.plan_matmul(LATTICE[3], 256, 1, (half, half, single), True, gpu),
-        cuda_matmul.plan_matmul(HYB[2], 128, 4, (single, brain, brain), False, gpu),
-        cuda_matmul.plan_matmul(LATTICE[4], 180, 1, (half, half, single), True, gpu, bands=28),
+        cuda_matmul.plan_matmul(LATTICE[3], (128, 32, 32), 1, (half, half, single), True, gpu),
+        cuda_matmul.plan_matmul(HYB[2], (128,), 4, (single, brain, brain), False, gpu),
+        cuda_matmul.plan_matmul(LATTICE[4], (180,), 1, (half, half, single), True, gpu, bands=28),
         cuda_transform.plan(8192, True, (brain, half, single, single), gpu),
         cuda_transform.plan(16384, False, (single, brain, half, brain), gpu),
+        cuda_layers.plan(11, True, Prologue(gated=True), (brain, half, single, single), gpu),
+        cuda_layers.plan(4, False, Prologue(adds=True, norms=True, eps=1e-5), (half, half, single, brain), gpu),
+        cuda_layers.plan(28, False, None, (single, brain, half, brain), gpu),
         cuda_matmul.plan_decode(Code(12, 7, 1, "lattice", 9), brain, half),
     ]
     for kernel in kernels:
@@ -44,7 +48,7 @@ def test_every_plan_fits_shared_memory(gpu):
         for down in (1, 128, 344, 896):
             for octets in (1, 2, 4):
                 code = Code(16, K, 1, "lattice", 9)
-                kernel = cuda_matmul.plan_matmul(code, down, octets, (torch.float16,) * 3, False, gpu)
+                kernel = cuda_matmul.plan_matmul(code, (down,), octets, (torch.float16,) * 3, False, gpu)
                 assert kernel.shared_bytes <= gpu.shared_bytes
         assert cuda_viterbi.plan(16, K, 1, torch.float32, 8, gpu).shared_bytes <= gpu.shared_bytes
 

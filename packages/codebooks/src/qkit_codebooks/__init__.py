@@ -5,12 +5,13 @@ from ._checks import SlowPathWarning
 from ._describe import describe_kernels
 from .code import Code
 from .codebook import Codebook
+from .fused import fused_trellis_linear
 from .grouped import grouped_trellis_linear, grouped_trellis_matmul
 from .ldlq import QuantizedMatrix, quantize_matrices, quantize_matrix
 from .linear import rotated_matrix, trellis_linear
 from .matmul import decode_matrix, trellis_matmul
 from .search import viterbi
-from .spec import MatrixSpec
+from .spec import MatrixSpec, TrellisLayer
 from .tables import default_table
 from .transform import hadamard
 
@@ -20,9 +21,11 @@ __all__ = [
     "MatrixSpec",
     "QuantizedMatrix",
     "SlowPathWarning",
+    "TrellisLayer",
     "decode_matrix",
     "default_table",
     "describe_kernels",
+    "fused_trellis_linear",
     "grouped_trellis_linear",
     "grouped_trellis_matmul",
     "hadamard",

@@ -72,3 +72,15 @@ def factor(order: int, transpose: bool = False, dtype: torch.dtype = torch.float
     with torch.device("cpu"), torch.inference_mode(False):
         matrix = _construct(order)
         return (matrix.T if transpose else matrix).to(dtype).contiguous()
+
+
+def sylvester_matrix(order: int) -> Tensor:
+    step = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float64, device="cpu")
+    return functools.reduce(torch.kron, [step] * (order.bit_length() - 1), step[:1, :1])
+
+
+def left_factor(n: int, width: int, transpose: bool, size: int) -> Tensor:
+    """L with M_n = (L ⊗ Sylvester(width)) / sqrt(n), or its transpose, padded with zeros to [size, size]."""
+    height, order = n // width, factor_order(n)
+    left = torch.kron(factor(order, transpose), sylvester_matrix(height // order))
+    return torch.nn.functional.pad(left, (0, size - height, 0, size - height))

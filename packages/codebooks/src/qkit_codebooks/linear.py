@@ -59,6 +59,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _linear.register_autograd(_backward, setup_context=_keep)
 
 
+def check_scales(x: Tensor, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec) -> None:
+    check_float("SU", SU, (spec.in_features,))
+    check_float("SV", SV, (spec.out_features,))
+    if bias is not None:
+        check_float("bias", bias, (spec.out_features,))
+    check_same_device("x", x, SU=SU, SV=SV, bias=bias)
+
+
 def trellis_linear(
     x: Tensor, trellis: Tensor, tlut: Tensor | None, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec
 ) -> Tensor:
@@ -67,11 +75,7 @@ def trellis_linear(
     Differentiable in everything but `trellis`. The other tensors may have any float dtype.
     """
     check_operands(x, trellis, tlut, spec)
-    check_float("SU", SU, (spec.in_features,))
-    check_float("SV", SV, (spec.out_features,))
-    if bias is not None:
-        check_float("bias", bias, (spec.out_features,))
-    check_same_device("x", x, SU=SU, SV=SV, bias=bias)
+    check_scales(x, SU, SV, bias, spec)
     y = _linear(x.reshape(-1, spec.in_features), trellis, tlut, SU, SV, bias, spec.key)
     return y.view(*x.shape[:-1], spec.out_features)
 

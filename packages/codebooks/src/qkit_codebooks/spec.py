@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -141,6 +141,17 @@ class MatrixSpec:
             if data[name] != value:
                 raise ValueError(f"{name} must be {value!r} for a matrix of {list(spec.shape)}, got {data[name]!r}")
         return spec
+
+
+class TrellisLayer(NamedTuple):
+    """The arguments of `trellis_linear` that follow x."""
+
+    trellis: Tensor
+    tlut: Tensor | None
+    SU: Tensor
+    SV: Tensor
+    bias: Tensor | None
+    spec: MatrixSpec
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ..code import Code
 from ..spec import MatrixSpec
 from .nvrtc import C_TYPES, Gpu, Kernel, aligned, gpu_of, launch, usable
 
+MOST_ROWS = 96  # each pass over 32 rows decodes the matrix again; past this, decoding it once for cuBLAS is faster
 _TABLE_BYTES = 512 * 128
 _WARPS, _STAGES = 16, 3  # on an H200, 32 warps and 4 or 6 stages were slower
 
@@ -35,17 +37,21 @@ def _code_defines(code: Code, entry: torch.dtype, half: torch.dtype) -> dict[str
     }
 
 
+def _blocks(downs: tuple[int, ...], strips: int) -> int:
+    return sum(math.ceil(down / strips) for down in downs)
+
+
 @functools.cache
 def plan_matmul(
     code: Code,
-    down: int,
+    downs: tuple[int, ...],
     octets: int,
     dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
     settled: bool,
     gpu: Gpu,
     bands: int | None = None,
 ) -> Kernel:
-    """The kernel for `down` strips of 32 rows. `dtypes` are those of the table, x and the output.
+    """The kernel for matrices of `downs` strips of 32 rows. `dtypes` are those of the table, x and the output.
 
     With `bands`, it is the kernel for stacked experts, tiled for about that many bands of rows.
     """
@@ -57,26 +63,28 @@ def plan_matmul(
 
     # A processor runs its blocks one after another, and starting one costs about as much as half a strip.
     fitting = [s for s in range(2, 8 // octets + 1) if shared_bytes(s, 2) <= gpu.shared_bytes]
-    strips = min(
-        [1, *fitting], key=lambda s: math.ceil(math.ceil(down / s) * (bands or 1) / gpu.processors) * (s + 0.5)
-    )
+    strips = min([1, *fitting], key=lambda s: math.ceil(_blocks(downs, s) * (bands or 1) / gpu.processors) * (s + 0.5))
     stages = max(s for s in range(2, _STAGES + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes)
     tiling = {"WARPS": warps, "STRIPS": strips, "OCTETS": octets, "STAGES": stages, "SETTLED": int(settled)}
-    defines = (
-        _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]} | ({"GROUPED": 1} if bands else {})
-    )
+    kind = {"GROUPED": 1} if bands else {"JOINT": 1} if len(downs) > 1 else {}
+    defines = _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]} | kind
     size = shared_bytes(strips, stages)
     return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, gpu.overlaps_launches)
 
 
-def matmul(x: Tensor, trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype, settled: bool) -> Tensor:
-    """x Dᵀ for aligned 16-bit x [batch, padded columns]."""
-    batch, (down, across) = len(x), (size // 32 for size in spec.padded_shape)
-    octets = 1 if batch <= 8 else 2 if batch <= 16 else 4
-    kernel = plan_matmul(spec.code, down, octets, (tlut.dtype, x.dtype, dtype), settled, gpu_of(x.device))
-    y = x.new_empty(batch, spec.out_features, dtype=dtype)
-    grid = math.ceil(down / kernel["STRIPS"]), math.ceil(batch / (8 * kernel["OCTETS"]))
-    launch(kernel, x.device, grid, x, trellis, tlut, y, batch, spec.out_features, across, None)
+def matmul(
+    x: Tensor, matrices: Sequence[tuple[Tensor, Tensor, MatrixSpec]], dtype: torch.dtype, settled: bool
+) -> Tensor:
+    """x[i] Dᵢᵀ side by side, for aligned 16-bit x [matrices, batch, padded columns] and up to three of one code."""
+    (_, tlut, spec), batch = matrices[0], x.shape[1]
+    sizes = [each.out_features for _, _, each in matrices]
+    downs, octets = tuple([-(-size // 32) for size in sizes]), 1 if batch <= 8 else 2 if batch <= 16 else 4
+    kernel = plan_matmul(spec.code, downs, octets, (tlut.dtype, x.dtype, dtype), settled, gpu_of(x.device))
+    y = x.new_empty(batch, sum(sizes), dtype=dtype)
+    grid = _blocks(downs, kernel["STRIPS"]), math.ceil(batch / (8 * kernel["OCTETS"]))
+    others = [value for bits, table, each in matrices[1:] for value in (bits, table, each.out_features)]
+    others += [0] * (6 - len(others))
+    launch(kernel, x.device, grid, x, *matrices[0][:2], y, batch, sizes[0], x.shape[2] // 32, None, *others)
     return y
 
 
@@ -92,13 +100,13 @@ def plan_grouped(
     octets = 1 if rows <= 5 * experts else 2 if rows <= 12 * experts else 4
     busy = experts * (1 - (1 - 1 / experts) ** rows)
     bands = math.ceil(max(busy, rows / (8 * octets) + busy / 2))
-    return plan_matmul(spec.code, spec.padded_shape[0] // 32, octets, dtypes, settled, gpu, bands)
+    return plan_matmul(spec.code, (spec.padded_shape[0] // 32,), octets, dtypes, settled, gpu, bands)
 
 
 def grouped_matmul(kernel: Kernel, x: Tensor, trellis: Tensor, tlut: Tensor, bands: Tensor, y: Tensor) -> None:
     """Fills the bands' rows of y. Tensors are aligned, x has the padded width, and bands fit the octets."""
     blocks = len(bands) * math.ceil(y.shape[1] / (32 * kernel["STRIPS"]))
-    launch(kernel, x.device, (blocks, 1), x, trellis, tlut, y, *y.shape, x.shape[1] // 32, bands)
+    launch(kernel, x.device, (blocks, 1), x, trellis, tlut, y, *y.shape, x.shape[1] // 32, bands, *[0] * 6)
 
 
 @functools.cache

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec import MatrixSpec
-from . import cuda_matmul, cuda_transform, cuda_viterbi, triton_matmul, triton_transform, triton_viterbi
+from ..spec import MatrixSpec, TrellisLayer
+from . import cuda_layers, cuda_matmul, cuda_transform, cuda_viterbi, triton_matmul, triton_transform, triton_viterbi
 from .grouped import grouped_transposed_matmul, grouped_trellis_linear, grouped_trellis_matmul
 from .nvrtc import aligned, usable
 
@@ -21,8 +21,7 @@ __all__ = [
     "viterbi",
 ]
 
-# Each pass over 32 rows (16 in Triton) decodes the matrix again; past these, decoding it once for cuBLAS is faster.
-TUNED_BATCH, PORTABLE_BATCH = 96, 16
+PORTABLE_BATCH = 16  # as `cuda_matmul.MOST_ROWS`, for Triton, whose passes take 16 rows
 
 transforms = triton_transform.covers
 
@@ -75,10 +74,10 @@ def decode_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype:
 def _product(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, in_layer: bool) -> Tensor:
     """x Dᵀ. Inside a layer x comes straight from the transform with the padded width, and float32 sums are kept."""
     dtype = torch.float32 if in_layer else x.dtype
-    if tlut is not None and x.itemsize == 2 and len(x) <= TUNED_BATCH and cuda_matmul.covers(spec, tlut):
+    if tlut is not None and x.itemsize == 2 and len(x) <= cuda_matmul.MOST_ROWS and cuda_matmul.covers(spec, tlut):
         missing = spec.padded_shape[1] - x.shape[1]
         x = aligned(F.pad(x, (0, missing)) if missing else x)
-        return cuda_matmul.matmul(x, aligned(trellis), aligned(tlut), spec, dtype, settled=in_layer)
+        return cuda_matmul.matmul(x[None], [(aligned(trellis), aligned(tlut), spec)], dtype, settled=in_layer)
     if len(x) <= PORTABLE_BATCH:
         return triton_matmul.matmul(x[:, : spec.in_features], trellis, tlut, spec, dtype)
     return x[:, : spec.in_features] @ _dense(trellis, tlut, spec, x.dtype).T
@@ -91,6 +90,8 @@ def trellis_matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: Matrix
 def trellis_linear(
     x: Tensor, trellis: Tensor, tlut: Tensor | None, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec
 ) -> Tensor:
+    if cuda_layers.covers(x, layers := [TrellisLayer(trellis, tlut, SU, SV, bias, spec)]):
+        return cuda_layers.run(x, layers)[0]
     # Any copy must come before the first transform: the matmul reads the weights without waiting.
     trellis, tlut = aligned(trellis), None if tlut is None else aligned(tlut)
     # Both 16-bit types meet the weights in float16, each row at its own scale: bfloat16 would cost three bits.

@@ -12,6 +12,7 @@
 // transform, which lets this one start only when all earlier writes are done, so weights can be read at once.
 //
 // With GROUPED, D is a stack of experts, and a block's rows of x are one band of a schedule (triton_schedule.py).
+// With JOINT, up to two more matrices follow, each with an x of its own after the first's, and columns of y.
 
 constexpr int THREADS = 32 * WARPS, X_OFFSET = STRIPS * GROUP_BYTES, STAGE_BYTES = X_OFFSET + OCTETS * 512;
 
@@ -22,24 +23,14 @@ __device__ __forceinline__ void copy_async(u32 to, const void* from, bool wanted
 }
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-__device__ __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define QKIT_MMA(type)                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (same_type<Half, f16>)
-    QKIT_MMA("f16");
-  else
-    QKIT_MMA("bf16");
-}
-
 // Where 16-byte piece `piece` of x's row `row` lies in a stage. The XOR keeps ldmatrix free of bank conflicts.
 __device__ __forceinline__ u32 x_place(int row, int piece) { return X_OFFSET + row * 64 + (piece ^ (row / 2)) * 16; }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     matmul(const Half* x, const unsigned char* trellis, const Entry* tlut, Out* y, i64 batch, i64 out_features,
-           i64 across, const int4* bands) {
+           i64 across, const int4* bands, const unsigned char* second, const Entry* second_tlut, i64 second_out,
+           const unsigned char* third, const Entry* third_tlut, i64 third_out) {
+  const i64 y_pitch = out_features + second_out + third_out;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 #ifdef GROUPED
   const u32 down = (out_features + 31) / 32, blocks_per_band = (down + STRIPS - 1) / STRIPS;
@@ -50,7 +41,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (rows == 0) return wait_for_earlier_kernels();  // the next kernel waits for this one alone
   trellis += i64(band.x) * down * across * GROUP_BYTES;
 #else
-  const int first_strip = blockIdx.x * STRIPS, first_row = blockIdx.y * 8 * OCTETS;
+  int first_strip = blockIdx.x * STRIPS;
+#ifdef JOINT
+  const auto move_on = [&](const unsigned char* next, const Entry* next_tlut, i64 next_out) {
+    const int taken = (int(out_features) + 32 * STRIPS - 1) / (32 * STRIPS) * STRIPS;
+    if (first_strip < taken) return false;
+    first_strip -= taken, x += batch * across * 32, y += out_features;
+    trellis = next, tlut = next_tlut, out_features = next_out;
+    return true;
+  };
+  if (move_on(second, second_tlut, second_out)) move_on(third, third_tlut, third_out);
+#endif
+  const int first_row = blockIdx.y * 8 * OCTETS;
   const int strips = min(STRIPS, int(out_features + 31) / 32 - first_strip),
             rows = min(8 * OCTETS, int(batch) - first_row);
 #endif
@@ -113,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         decode_group(LaneBits(reinterpret_cast<const LaneBits*>(shared_memory + stage + strip * GROUP_BYTES)[lane]), a);
         for (int tile = 0; tile < 4; ++tile)
           for (int o = 0; o < OCTETS; ++o)
-            mma(sums[strip][tile % 2][o], a[tile], b[o][tile / 2 * 2], b[o][tile / 2 * 2 + 1]);
+            mma<Half>(sums[strip][tile % 2][o], a[tile], b[o][tile / 2 * 2], b[o][tile / 2 * 2 + 1]);
       }
     }
   }
@@ -136,6 +138,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
     for (int w = 0; w < WARPS; ++w) sum += partial[(w * OCTETS * 8 + row) * PITCH + column];
     if (32 * first_strip + column < out_features)
-      y[(first_row + row) * out_features + 32 * first_strip + column] = narrow<Out>(sum);
+      y[(first_row + row) * y_pitch + 32 * first_strip + column] = narrow<Out>(sum);
   }
 }

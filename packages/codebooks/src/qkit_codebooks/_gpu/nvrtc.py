@@ -6,16 +6,19 @@ import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._checks import warn_slow
 
+T = TypeVar("T")
 C_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
 
 
@@ -48,6 +51,13 @@ class Kernel:
     threads: int
     shared_bytes: int
     starts_early: bool = False
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:  # each launch looks a kernel up twice
+        return hash((self.files, self.defines))
 
     def __getitem__(self, name: str) -> int:
         """The value of a numeric define."""
@@ -155,7 +165,7 @@ def _launch_config(kernel: Kernel, grid: tuple[int, int], stream: int) -> Any:
 
 
 def launch(kernel: Kernel, device: torch.device, grid: tuple[int, int], *arguments: Tensor | int | None) -> None:
-    """Launches on the device's current stream. Every parameter of a kernel is a pointer or a 64-bit integer."""
+    """Launches on the device's current stream. A kernel takes pointers and 64-bit integers, or one struct of them."""
     from cuda.bindings import driver
 
     count = len(arguments)
@@ -163,10 +173,10 @@ def launch(kernel: Kernel, device: torch.device, grid: tuple[int, int], *argumen
     start = ctypes.addressof(block)
     block[:count] = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
     block[count:] = list(range(start, start + 8 * count, 8))
-    with torch.cuda.device(device):
+    with contextlib.nullcontext() if torch._C._cuda_getDevice() == device.index else torch.cuda.device(device):
         function, context = _function(kernel, device)
         _checked(driver.cuCtxSetCurrent(context))  # a thread that has made no runtime call yet has none
-        config = _launch_config(kernel, grid, torch.cuda.current_stream(device).cuda_stream)
+        config = _launch_config(kernel, grid, torch._C._cuda_getCurrentRawStream(device.index))
         _checked(driver.cuLaunchKernelEx(config, function, start + 8 * count, 0))
 
 
@@ -174,3 +184,9 @@ def aligned(tensor: Tensor) -> Tensor:
     """Contiguous, and on the 16-byte boundary that vector loads need."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def lasting(make: Callable[[], T]) -> T:
+    """For tensors that are cached. torch.compile's CUDA graphs claim all that this thread allocates in a warm-up."""
+    with ThreadPoolExecutor(1) as helper:
+        return helper.submit(make).result()

@@ -38,6 +38,20 @@ __device__ __forceinline__ T narrow(float x) {
   return y;
 }
 
+// c[0 ... 3] += a b, for 16 x 16 and 16 x 8 fragments of type T.
+template <class T>
+__device__ __forceinline__ void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+#define QKIT_MMA(type)                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (same_type<T, f16>)
+    QKIT_MMA("f16");
+  else
+    QKIT_MMA("bf16");
+}
+
 // Programmatic dependent launch (Hopper): a kernel may start while the one before it still runs, and must call
 // `wait_for_earlier_kernels` before it touches memory that one may write.
 __device__ __forceinline__ void wait_for_earlier_kernels() {

@@ -8,7 +8,6 @@ results each operand is split into a high and a low half.
 
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -17,8 +16,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..factors import LARGEST_DENSE, factor, factor_order
-from .nvrtc import gpu_of
+from ..factors import LARGEST_DENSE, factor_order, left_factor, sylvester_matrix
+from .nvrtc import gpu_of, lasting
 
 # The best of ten settings on an H200. Up to _FEW_ROWS rows, 16 rows of `left` per program spread one row's work.
 _WIDTH, _TILE, _WARPS, _PROGRAMS_PER_PROCESSOR, _FEW_ROWS = 128, 64, 4, 4, 32
@@ -145,23 +144,15 @@ def constants(n: int, shards: int, few_rows: bool, exact: bool, early: bool) -> 
     }  # fmt: skip
 
 
-def _sylvester(order: int) -> Tensor:
-    step = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float64)
-    return functools.reduce(torch.kron, [step] * (order.bit_length() - 1), step[:1, :1])
-
-
 @functools.cache
 def _matrices(n: int, transpose: bool, pitch: int, device: torch.device) -> tuple[Tensor, Tensor]:
     def make() -> tuple[Tensor, Tensor]:
-        (A, B), order = _sides(n), factor_order(n)
-        left = torch.kron(factor(order, transpose), _sylvester(A // order))
-        left = torch.nn.functional.pad(left, (0, pitch - A, 0, pitch - A))
+        B = _sides(n)[1]
+        left = left_factor(n, B, transpose, pitch)
         halves = torch.stack([left, left - left.half().double()]).half()
-        return halves.to(device), _sylvester(max(B, 16)).half().to(device)
+        return halves.to(device), sylvester_matrix(max(B, 16)).half().to(device)
 
-    # torch.compile's CUDA graphs claim all that this thread allocates while they warm up, and these must outlive them.
-    with ThreadPoolExecutor(1) as helper:
-        return helper.submit(make).result()
+    return lasting(make)
 
 
 def transform(

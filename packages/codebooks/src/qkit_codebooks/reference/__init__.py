@@ -1,7 +1,7 @@
 """Every operation in plain PyTorch. These define the results, run on any device, and check no arguments."""
 
 from .grouped import grouped_transposed_matmul, grouped_trellis_linear, grouped_trellis_matmul
-from .layer import decode_matrix, trellis_linear, trellis_matmul
+from .layer import decode_matrix, fused_trellis_linear, trellis_linear, trellis_matmul
 from .packing import pack, pack_matrix, unpack, unpack_matrix
 from .search import viterbi
 from .states import decode
@@ -10,6 +10,7 @@ from .transform import hadamard
 __all__ = [
     "decode",
     "decode_matrix",
+    "fused_trellis_linear",
     "grouped_transposed_matmul",
     "grouped_trellis_linear",
     "grouped_trellis_matmul",

@@ -1,9 +1,12 @@
 """The decoded matrix, and the layer built on it."""
 
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec import MatrixSpec
+from ..spec import MatrixSpec, TrellisLayer
 from .packing import from_tiles, unpack_matrix
 from .states import decode
 from .transform import hadamard
@@ -30,3 +33,32 @@ def trellis_linear(
     y = trellis_matmul(y, trellis, tlut, spec)
     y = hadamard(y.unflatten(-1, (spec.out_shards, -1))).flatten(-2) * SV
     return (y if bias is None else y + bias).to(x.dtype)
+
+
+def layer_input(
+    x: Tensor, gated: bool, residual: Tensor | None, alpha: float, norm: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """What the layers of `fused_trellis_linear` read, in float32 or better, and its second result."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if residual is not None:
+        x = residual.to(wide).add(x, alpha=alpha).to(x.dtype)
+    z = x.to(wide)
+    if gated:
+        gate, up = z.tensor_split(2, -1)
+        z = F.silu(gate) * up
+    return z if norm is None else F.rms_norm(z, z.shape[-1:], norm.to(wide), eps), x
+
+
+def fused_trellis_linear(
+    x: Tensor,
+    layers: Sequence[TrellisLayer],
+    *,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    alpha: float = 1.0,
+    norm: Tensor | None = None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    """Computed in float32 or better, and returned in the dtype of x."""
+    z, total = layer_input(x, gated, residual, alpha, norm, eps)
+    return torch.cat([trellis_linear(z, *layer) for layer in layers], -1).to(x.dtype), total
