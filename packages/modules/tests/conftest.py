@@ -4,6 +4,8 @@ import os
 import sys
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+if os.environ.get("QKIT_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
 
 import pytest
 import torch

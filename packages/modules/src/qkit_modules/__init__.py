@@ -19,10 +19,12 @@ from .layers import Experts, Linear4bit, Linear8bitLt, MoE, MXFP4Linear, Quantiz
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from .models.generation import Decoder
     from .models.in_memory import quantize_model
     from .models.quantizer import QkitConfig
 
 __all__ = [
+    "Decoder",
     "Experts",
     "FP4Format",
     "Gate",
@@ -44,7 +46,11 @@ __all__ = [
     "quantize_model",
 ]
 
-_NEED_TRANSFORMERS = {"QkitConfig": ".models.quantizer", "quantize_model": ".models.in_memory"}
+_NEED_TRANSFORMERS = {
+    "Decoder": ".models.generation",
+    "QkitConfig": ".models.quantizer",
+    "quantize_model": ".models.in_memory",
+}
 _on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.models.quantizer")
 _on_import.follow("peft", with_module=f"{__name__}.models.adapters")
 

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from .base import EFFORTS, FORMATS, QuantizedWeight, WeightFormat
+from .base import EFFORTS, FORMATS, Operands, QuantizedWeight, WeightFormat
 from .grouped import Gate, Rows
 
 for _module in pkgutil.iter_modules(__path__):
@@ -16,4 +16,4 @@ def format_named(name: object) -> type[WeightFormat]:
     return FORMATS[name]
 
 
-__all__ = ["EFFORTS", "FORMATS", "Gate", "QuantizedWeight", "Rows", "WeightFormat", "format_named"]
+__all__ = ["EFFORTS", "FORMATS", "Gate", "Operands", "QuantizedWeight", "Rows", "WeightFormat", "format_named"]

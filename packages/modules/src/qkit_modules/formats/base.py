@@ -59,6 +59,14 @@ class Split(NamedTuple):
     prepared: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] = dict
 
 
+class Operands(NamedTuple):
+    """One linear layer: its format, and what that format's `matmul` takes after x."""
+
+    format: WeightFormat
+    tensors: Mapping[str, Tensor]
+    bias: Tensor | None
+
+
 class WeightFormat(ABC):
     """How one matrix is stored: a frozen, hashable value that holds no tensor.
 
@@ -138,6 +146,19 @@ class WeightFormat(ABC):
         """How `parts` processes share a matrix's outputs or inputs, or a stack's experts. Raises ValueError if not."""
         raise ValueError(f"{type(self).__name__} cannot be split: quantize this layer in another format")
 
+    # For layers that read one input, such as q, k and v. A format needs at most one of these two.
+
+    def joined(self, others: Sequence[WeightFormat]) -> tuple[WeightFormat, Sequence[str]] | None:
+        """The format of this matrix with the others under it, if concatenating the named tensors gives that.
+
+        They are joined along their first axis, as `arranged`. Every other tensor must be the same in all.
+        """
+        return None
+
+    def fused(self, layers: Sequence[Operands]) -> Callable[..., tuple[Tensor, Tensor]] | None:
+        """For a format whose kernels can take in a norm or a gate: a function like `fused_trellis_linear` of x."""
+        return None
+
     # For experts.
 
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
@@ -207,6 +228,13 @@ def part_shape(shape: tuple[int, int], axis: Axis, parts: int, block: tuple[int,
             raise ValueError(f"{rule}, got {shape[i]}: use another number of ranks")
         raise ValueError(f"{rule} between blocks of {block[i]}, got {shape[i]}: use another number of ranks or format")
     return (shape[0] // parts, shape[1]) if i == 0 else (shape[0], shape[1] // parts)
+
+
+def taller(format: Any, others: Sequence[Any], step: int, *keys: str) -> tuple[WeightFormat, Sequence[str]] | None:
+    """`joined`, for a dataclass whose matrices follow one another if they end on multiples of `step` rows."""
+    rows = [each.shape[0] for each in (format, *others)]
+    alike = all(type(each) is type(format) and replace(each, out_features=rows[0]) == format for each in others)
+    return (replace(format, out_features=sum(rows)), keys) if alike and not any(n % step for n in rows) else None
 
 
 def take(tensors: dict[str, Tensor], prefix: str, keys: Sequence[str]) -> dict[str, Tensor]:

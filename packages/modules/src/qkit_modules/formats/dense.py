@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, part_shape
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, part_shape, taller
 from .grouped import Rows
 
 
@@ -71,6 +71,9 @@ class DenseFormat(WeightFormat):
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight"].float()
+
+    def joined(self, others: Sequence[WeightFormat]) -> tuple[WeightFormat, Sequence[str]] | None:
+        return taller(self, others, 1, "weight")
 
     def split(self, axis: Axis, parts: int) -> Split:
         part = type(self)(*part_shape(self.shape, axis, parts))

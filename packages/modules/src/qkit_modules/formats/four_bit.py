@@ -9,7 +9,7 @@ import torch
 from qkit_blockwise import QuantState, dequantize_4bit, grouped_matmul_4bit, matmul_4bit, quantize_4bit
 from torch import Tensor
 
-from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take, taller
 from .grouped import Rows
 
 _NESTED_BLOCK = 256
@@ -92,6 +92,13 @@ class FourBitFormat(WeightFormat):
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return dequantize_4bit(*self._weight(tensors, torch.float32))
+
+    def joined(self, others: Sequence[WeightFormat]) -> tuple[WeightFormat, Sequence[str]] | None:
+        return (
+            None
+            if self.nested
+            else taller(self, others, self.blocksize // math.gcd(self.in_features, self.blocksize), "weight", "absmax")
+        )
 
     def split(self, axis: Axis, parts: int) -> Split:
         """Nested scales are decoded, which changes no weight: their blocks would straddle the cuts."""

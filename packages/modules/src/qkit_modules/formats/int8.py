@@ -9,7 +9,7 @@ import torch
 from qkit_blockwise import int8_linear, int8_vectorwise_quant
 from torch import Tensor
 
-from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take, taller
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,9 @@ class Int8Format(WeightFormat):
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight"].view(self.shape) * (tensors["SCB"][:, None] / 127)
+
+    def joined(self, others: Sequence[WeightFormat]) -> tuple[WeightFormat, Sequence[str]] | None:
+        return taller(self, others, 1, "weight", "SCB")
 
     def split(self, axis: Axis, parts: int) -> Split:
         part = type(self)(*part_shape(self.shape, axis, parts), self.threshold)

@@ -11,7 +11,7 @@ from qkit_blockwise import QuantState, grouped_matmul_4bit, matmul_4bit
 from qkit_layouts import MXFP4Weight, dequantize_mx, grouped_mxfp4_matmul, mxfp4_matmul, quantize_mx
 from torch import Tensor
 
-from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take, taller
 from .grouped import Gate, Rows
 
 _BLOCK = 32
@@ -119,6 +119,9 @@ class MXFP4Format(WeightFormat):
         tensors = self.as_stored(tensors)
         values = dequantize_mx(tensors["weight"].flatten(-2), tensors["scales"], dtype=torch.float32)
         return values[..., : self.in_features]
+
+    def joined(self, others: Sequence[WeightFormat]) -> tuple[WeightFormat, Sequence[str]] | None:
+        return taller(self, others, 32, "weight", "scales")  # swizzled scales come in tiles of 32 rows
 
     def split(self, axis: Axis, parts: int) -> Split:
         part = type(self)(*part_shape(self.shape, axis, parts, (1, _BLOCK)))

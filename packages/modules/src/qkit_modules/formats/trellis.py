@@ -1,9 +1,10 @@
 """Trellis codes."""
 
+import functools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,6 +13,8 @@ from qkit_codebooks import (
     Code,
     Codebook,
     MatrixSpec,
+    TrellisLayer,
+    fused_trellis_linear,
     grouped_trellis_linear,
     quantize_matrices,
     quantize_matrix,
@@ -20,7 +23,7 @@ from qkit_codebooks import (
 )
 from torch import Tensor
 
-from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, part_shape, take
+from .base import Axis, Cut, Operands, QuantizedWeight, Split, WeightFormat, part_shape, take
 from .grouped import Rows
 
 # Bits per weight -> (L by effort, V, decode mode), each with a table of 2^9 rows. From 5 bits on, the 2048 points that
@@ -112,6 +115,14 @@ class TrellisFormat(WeightFormat):
 
     def matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Tensor:
         return trellis_linear(x, tensors["weight"], tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, self.spec)
+
+    def fused(self, layers: Sequence[Operands]) -> Callable[..., tuple[Tensor, Tensor]] | None:
+        own = [
+            TrellisLayer(tensors["weight"], tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, format.spec)
+            for format, tensors, bias in layers
+            if isinstance(format, TrellisFormat)
+        ]
+        return functools.partial(fused_trellis_linear, layers=own) if len(own) == len(layers) else None
 
     def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
         table = tensors["tlut"].detach() if "tlut" in tensors else None  # a shared table does not train

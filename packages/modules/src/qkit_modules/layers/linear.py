@@ -36,6 +36,12 @@ class QuantizedLinear(PackedModule):
         """The constructor above, for subclasses whose own takes other arguments."""
         return cls(format, tensors, bias)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a call is the format's product with the tensors held, so that a caller may make that itself."""
+        kind = type(self)
+        return kind.forward is QuantizedLinear.forward and kind._product is QuantizedLinear._product
+
     def forward(self, x: Tensor) -> Tensor:
         return self._product(autocast(x))
 

@@ -113,6 +113,10 @@ class Linear4bit(_RoundedLinear):
         self._start(kind(output_features, input_features, nested=bool(compress_statistics)), bias, device)
         self.compute_dtype, self.quant_storage, self.bnb_keys = compute_dtype, quant_storage, True
 
+    @property
+    def is_plain(self) -> bool:
+        return type(self) is Linear4bit and self.compute_dtype is None
+
     def _product(self, x: Tensor) -> Tensor:
         if self.compute_dtype in (None, x.dtype):
             return self.format.matmul(x, self.tensors(), self.bias)
@@ -148,6 +152,10 @@ class Linear8bitLt(_RoundedLinear):
         if has_fp16_weights:
             del self.weight, self.SCB, self.parts[""]
             self.weight = nn.Linear(input_features, output_features, False, device).weight
+
+    @property
+    def is_plain(self) -> bool:
+        return type(self) is Linear8bitLt and not self.has_fp16_weights
 
     def tensors(self, part: str = "") -> dict[str, Tensor]:
         return self.format.encode(self.weight) if self.has_fp16_weights else super().tensors(part)

@@ -64,6 +64,10 @@ class TrellisLinear(QuantizedLinear):
             self._kept = stamp, sources, dense  # holding the sources keeps their addresses from being reused
         return self._kept[2]
 
+    @property
+    def is_plain(self) -> bool:
+        return type(self) is TrellisLinear and self.mode != "train-fixW"
+
     def _product(self, x: Tensor) -> Tensor:
         # A compiled graph could not notice a stale matrix, so it decodes like the other modes.
         if self.mode == "train-fixW" and not torch.compiler.is_compiling():

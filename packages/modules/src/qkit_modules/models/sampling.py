@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import GenerationConfig
 
+from .generation import Decoder
 from .text import well_formed
 
 _COLDEST = 1e-5  # below this temperature logits overflow, and sampling is greedy anyway
@@ -53,7 +54,7 @@ def reply(
         raise ValueError(f"prompt must have between 1 and {limit - 1} tokens, got {length}")
     check_tokens(model, tokens)
     settings = {"do_sample": True, "temperature": temperature} if temperature >= _COLDEST else {"do_sample": False}
-    output = model.generate(
+    output = Decoder(model).generate(
         tokens,
         attention_mask=torch.ones_like(tokens),
         max_new_tokens=min(max_new_tokens, limit - length),

@@ -1,0 +1,52 @@
+"""The steps between a block's products, in plain PyTorch. They define what `kernels` computes, and serve the CPU."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .parts import Attention, Cache
+
+
+def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return F.rms_norm(x.to(wide), weight.shape, weight.to(wide), eps)
+
+
+def add_norm(x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The RMS norm of `residual + alpha * x`, and that sum."""
+    total = x if residual is None else residual.add(x, alpha=alpha)
+    return _normed(total, weight, eps).to(x.dtype), total
+
+
+def gate(x: Tensor) -> Tensor:
+    gates, ups = x.chunk(2, -1)
+    return F.silu(gates) * ups
+
+
+def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
+    """For q, k and v side by side [batch, tokens, ...]: stores k and v after the filled slots, and attends."""
+    heads, kv_heads, width, scale, window, sinks, q_norm, k_norm, eps = attention
+    batch, tokens, _ = qkv.shape
+    end, padding = int(cache.filled) + tokens, cache.padding[:, None, None]
+    qk, v = qkv.view(batch, tokens, -1, width).transpose(1, 2).tensor_split([heads + kv_heads], 1)
+    if q_norm is not None and k_norm is not None:
+        qk = torch.cat([_normed(qk[:, :heads], q_norm, eps), _normed(qk[:, heads:], k_norm, eps)], 1)
+    slots = torch.arange(end - tokens, end, device=qkv.device)
+    (cos, sin), (low, high) = cache.angles[(slots - padding).clamp(min=0)].chunk(2, -1), qk.chunk(2, -1)
+    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+    states[0, :, :, end - tokens : end], states[1, :, :, end - tokens : end] = qk[:, heads:], v
+
+    first, mask = max(end - tokens - window + 1, 0), None
+    keys, values = states[:, :, :, first:end]
+    if tokens > 1 or sinks is not None or padding.any():
+        seen = torch.arange(first, end, device=qkv.device)
+        age = slots[:, None] - seen
+        mask = ((age == 0) | ((age > 0) & (age < window) & (seen >= padding)))[:, None]  # padding sees only itself
+        if sinks is not None:  # a key and a value of zeros, with the sink as its bias
+            biases = torch.where(mask, 0, -math.inf).expand(-1, heads, -1, -1)
+            mask = torch.cat([biases, sinks.view(-1, 1, 1).expand(batch, -1, tokens, 1)], -1).to(qkv.dtype)
+            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+    out = F.scaled_dot_product_attention(qk[:, :heads], keys, values, mask, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).reshape(batch, tokens, -1)

@@ -1,0 +1,24 @@
+"""Chooses between `kernels` and `reference`."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from . import reference
+
+
+@functools.cache
+def _gpu_steps() -> ModuleType:
+    if importlib.util.find_spec("triton") is not None:
+        return importlib.import_module(".kernels", __package__)
+    warnings.warn("triton is not installed, so generation uses its slow PyTorch steps on the GPU", stacklevel=2)
+    return reference
+
+
+def steps_for(x: Tensor) -> ModuleType:
+    return _gpu_steps() if x.is_cuda and x.dtype != torch.float64 else reference

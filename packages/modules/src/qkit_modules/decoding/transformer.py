@@ -1,0 +1,76 @@
+"""The decoder. Each sum into the residual stream is left to the norm that follows it, which saves a launch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .parts import Attention, Cache
+from .projection import Projection
+from .steps import steps_for
+
+
+class GatedMLP(NamedTuple):
+    gate_up: Projection
+    down: Projection
+
+    def after_norm(self, x: Tensor, residual: Tensor, alpha: float, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        x, total = self.gate_up.after_norm(x, residual, alpha, norm, eps)
+        return self.down.after_gate(x), total
+
+
+class RoutedMLP(NamedTuple):
+    layer: Callable[[Tensor], Tensor]
+
+    def after_norm(self, x: Tensor, residual: Tensor, alpha: float, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        x, total = steps_for(x).add_norm(x, residual, alpha, norm, eps)
+        return self.layer(x), total
+
+
+class Block(NamedTuple):
+    attention_norm: Tensor
+    qkv: Projection
+    attention: Attention
+    out: Projection
+    mlp_norm: Tensor
+    mlp: GatedMLP | RoutedMLP
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """
+    Attributes:
+        angles: Makes `Cache.angles` for a capacity.
+        alpha: What attention's and the MLP's outputs are multiplied by as they join the residual stream.
+        divisor: Of the logits.
+    """
+
+    embed: Callable[[Tensor], Tensor]
+    angles: Callable[[int], Tensor]
+    blocks: Sequence[Block]
+    norm: Tensor
+    head: Projection
+    dtype: torch.dtype
+    eps: float
+    alpha: float = 1.0
+    divisor: float = 1.0
+
+    def new_cache(self, batch: int, capacity: int) -> Cache:
+        attention, angles = self.blocks[0].attention, self.angles(capacity)
+        shape = 2, batch, attention.kv_heads, capacity, attention.width
+        counters = (angles.new_zeros(count, dtype=torch.int32) for count in (1, batch, batch * attention.kv_heads))
+        return Cache([angles.new_empty(shape, dtype=self.dtype) for _ in self.blocks], angles, *counters)
+
+    def __call__(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """Appends tokens [batch, count] to the cache, and returns the logits after the last."""
+        x, residual = self.embed(tokens), None
+        for block, states in zip(self.blocks, cache.states, strict=True):
+            x, residual = block.qkv.after_norm(x, residual, self.alpha, block.attention_norm, self.eps)
+            x = block.out(steps_for(x).attend(x, block.attention, states, cache))
+            x, residual = block.mlp.after_norm(x, residual, self.alpha, block.mlp_norm, self.eps)
+        assert residual is not None
+        cache.filled.add_(tokens.shape[1])
+        logits = self.head.after_norm(x[:, -1], residual[:, -1].contiguous(), self.alpha, self.norm, self.eps)[0]
+        return logits if self.divisor == 1 else logits / self.divisor

@@ -1,0 +1,84 @@
+"""The Triton kernels between a block's products, against their references. On a CPU they run in the interpreter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from qkit_modules.decoding import Attention, reference
+from qkit_modules.decoding.parts import Cache
+
+kernels = pytest.importorskip("qkit_modules.decoding.kernels", reason="needs triton")
+
+# Of an entry, against the largest in its row. Attention rounds q, k, the softmax and the result.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
+
+
+@pytest.fixture(params=TOLERANCE, ids=str)
+def dtype(request, device):
+    if device == "cpu" and request.param == torch.bfloat16:
+        pytest.skip("Triton's interpreter gets bfloat16 wrong")
+    return request.param
+
+
+def assert_close(got, want):
+    assert got.shape == want.shape
+    assert ((got - want).abs() <= TOLERANCE[got.dtype] * want.abs().amax(-1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("n", [2, 100, 2880])
+def test_norm_and_gate(n, dtype, device):
+    x, residual = torch.randn(2, 3, 2, 2 * n, device=device, dtype=dtype)[..., ::2]
+    weight = torch.randn(n, device=device)
+    for added in (None, residual.contiguous()):
+        got = kernels.add_norm(x, added, 0.3, weight, 0.01)
+        want = reference.add_norm(x.float(), None if added is None else added.float(), 0.3, weight, 0.01)
+        assert_close(torch.cat(got, -1), torch.cat(want, -1))
+    assert_close(kernels.gate(x), reference.gate(x.float()))
+
+
+def new_cache(attention, padding, capacity, dtype, device):
+    """Slots start as NaN, so that reading one too many shows."""
+    shape = 2, len(padding), attention.kv_heads, capacity, attention.width
+    turns = torch.arange(capacity)[:, None] * 0.7 ** torch.arange(attention.width // 2)
+    counters = (
+        torch.tensor(each, dtype=torch.int32, device=device) for each in ([0], padding, [0] * shape[1] * shape[2])
+    )
+    angles = torch.cat([turns.cos(), turns.sin()], 1).to(device)
+    return Cache([torch.full(shape, torch.nan, dtype=dtype, device=device)], angles, *counters)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "window", "extras", "padding", "chunks"),
+    [
+        (2, 2, 128, 1 << 30, False, [0], [1, 1, 140, 1, 1]),  # Llama: an empty past, then one of several spans
+        (6, 2, 24, 1 << 30, True, [0, 69, 3], [1, 66, 5, 1]),  # ragged everything; a chunk of padding alone
+        (8, 1, 64, 70, True, [9], [150, 1, 2, 1]),  # gpt-oss: a window of two tiles
+        (2, 1, 256, 1, False, [0, 1], [3, 1]),
+        (32, 32, 128, 1 << 30, False, [0], [2100, 1, 1]),
+        (64, 8, 64, 1 << 30, True, [0, 700], [1500, 1, 1]),
+    ],
+)
+def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtype, device):
+    if device == "cpu" and heads >= 32:
+        pytest.skip("too large for the interpreter")
+    more = [1 + torch.randn(size, device=device, dtype=dtype) / 3 for size in (heads, width, width)] + [0.01]
+    attention = Attention(heads, kv_heads, width, width**-0.5, window, *(more if extras else ()))
+    ours, exact = (new_cache(attention, padding, sum(chunks), each, device) for each in (dtype, torch.float32))
+    for tokens in chunks:
+        qkv = torch.randn(len(padding), tokens, (heads + 2 * kv_heads) * width, device=device, dtype=dtype)
+        got = kernels.attend(qkv, attention, ours.states[0], ours)
+        assert_close(got, reference.attend(qkv.float(), attention, exact.states[0], exact))
+        for cache in (ours, exact):
+            cache.filled.add_(tokens)
+    assert_close(ours.states[0], exact.states[0])
+    assert not ours.arrivals.any()
+
+
+def test_the_kernels_compile():
+    script, env = Path(__file__).with_name("compile_triton.py"), os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert set(done.stdout.split()) == {f"{name}_kernel" for name in ("norm", "gate", "store", "prefill", "decode")}

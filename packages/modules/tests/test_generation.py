@@ -1,0 +1,223 @@
+"""`Decoder`, against transformers' own forward pass and `generate`."""
+
+import contextlib
+import copy
+import types
+
+import pytest
+import qkit_modules
+import torch
+from qkit_modules import Decoder, QkitConfig, TrellisFormat, quantize_model
+from qkit_modules.decoding import Transformer
+from qkit_modules.models import families, generation
+from qkit_modules.models.static import StaticModel, takes_static_cache
+from tiny import rel, tiny_model, tiny_tokenizer
+from torch import nn
+
+PROMPTS = torch.randint(256, (3, 11), generator=torch.Generator().manual_seed(0))
+MASK = (torch.arange(11) >= torch.tensor([[0], [10], [4]])).long()
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 24}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.4, "logits_scaling": 2.0}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+FAMILIES = {
+    "llama": {"num_key_value_heads": 1, "rope_parameters": YARN, "mlp_bias": True, "sliding_window": 3},
+    "mistral": {"sliding_window": 5},
+    "qwen2": WINDOW,
+    "qwen3": WINDOW,
+    "granite": GRANITE,
+    "mixtral": {"sliding_window": 6},
+    "qwen3_moe": WINDOW | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    "granitemoe": GRANITE,
+    "gpt_oss": {},
+}
+
+
+def model_of(kind, device, format=None, dtype=torch.float32, **changes):
+    model = tiny_model(kind, **changes)
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "sinks" in name:
+            nn.init.normal_(parameter, 1, 0.3)
+    model = model.to(device, dtype)
+    return quantize_model(model, QkitConfig(format, effort="fast"), calibration=PROMPTS) if format else model
+
+
+def logit_errors(decoder, steps=6, mask=MASK):
+    """For each row and step, how far the logits that the decoder chose from are from a whole forward pass."""
+    model, seen = decoder.model, []
+    prompts, mask = PROMPTS[: len(mask)].to(model.device), mask.to(model.device)
+    spy = [lambda _, logits: seen.append(logits.clone()) or logits]
+    tokens = decoder.generate(
+        prompts, attention_mask=mask, max_new_tokens=steps, eos_token_id=None, logits_processor=spy
+    )
+    assert decoder._kept
+    with torch.no_grad():
+        rows = [row[int((1 - own).sum()) : -1] for row, own in zip(tokens, mask, strict=True)]
+        want = torch.stack([model(row[None]).logits[0, -steps:] for row in rows]).float()
+    return (torch.stack(seen, 1) - want).norm(dim=-1) / want.norm(dim=-1)
+
+
+def declining(device, reason):
+    return pytest.warns(UserWarning, match=reason) if device == "cuda" else contextlib.nullcontext()
+
+
+def test_every_family_is_tested():
+    assert {name.split(".")[2] for name in families.FAMILIES} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_family_gives_the_models_own_logits(kind, device, monkeypatch):
+    decoder = Decoder(model_of(kind, device, "nf4", **FAMILIES[kind]))
+    assert logit_errors(decoder).max() < 2e-5
+    assert isinstance(decoder._engine, Transformer)
+    assert (decoder._kept[3].captured is not None) == (device == "cuda")
+    monkeypatch.setattr(generation, "_PREFILL_ROWS", 15)  # chunks of 5, 5 and 1, on the kept cache and graph
+    assert logit_errors(decoder, mask=MASK.roll(1, 0)).max() < 2e-5
+
+
+@pytest.mark.filterwarnings("ignore:this model's step waits")  # dense experts in float32
+@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss", "mixtral"])
+def test_dense_models(kind, device):
+    assert logit_errors(Decoder(model_of(kind, device))).max() < 2e-5
+
+
+@pytest.mark.parametrize("format", ["trellis", "mxfp4", "nf4", "int8"])
+def test_each_format_in_16_bits_takes_one_product_for_q_k_and_v(format, device):
+    model = model_of(
+        "qwen2", device, format, torch.float16, intermediate_size=192, hidden_size=128, num_key_value_heads=1
+    )
+    before = copy.deepcopy(model.state_dict())
+    decoder = Decoder(model)
+    assert logit_errors(decoder).max() < (4e-2 if format == "int8" else 6e-3)  # int8 rounds x too
+    for projection in (decoder._engine.blocks[0].qkv, decoder._engine.blocks[0].mlp.gate_up):
+        assert projection.fused or len(projection.products) == 1
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_joined_layers_are_held_once_and_still_save(device, tmp_path):
+    def held():
+        return {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in model.state_dict().values()}
+
+    model = model_of("qwen2", device, "nf4")
+    size, first = sum(held().values()), Decoder(model)
+    tokens = first.generate(PROMPTS.to(device), max_new_tokens=4)
+    storages = held()
+    assert sum(storages.values()) == size
+    assert first._engine.blocks[0].qkv.products[0].keywords["tensors"]["weight"].data_ptr() in storages
+    assert torch.equal(Decoder(model).generate(PROMPTS.to(device), max_new_tokens=4), tokens)
+    assert held() == storages
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(qkit_modules.load(tmp_path, device).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_it_follows_changes_to_the_model(device):
+    model = model_of("qwen2", device, "nf4")
+    decoder, attention = Decoder(model), model.model.layers[0].self_attn
+    trellis = TrellisFormat.plan((64, 64), 4, "fast").quantize(torch.randn(64, 64, device=device) / 8, None)
+    for change in (
+        lambda: None,
+        lambda: attention.k_proj.absmax.mul_(3),
+        lambda: attention.v_proj.quant_map.mul_(2),  # a table that the three layers had in common
+        lambda: setattr(attention.v_proj, "bias", nn.Parameter(torch.randn(64, device=device))),
+        lambda: setattr(attention, "q_proj", qkit_modules.TrellisLinear(trellis.format, trellis.tensors).eval()),
+    ):
+        change()
+        assert logit_errors(decoder).max() < 2e-5
+
+
+def test_adapters_can_be_switched(device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    decoder = Decoder(model := peft.get_peft_model(model_of("llama", device, "nf4"), config).eval())
+    assert logit_errors(decoder).max() < 2e-5
+    with model.disable_adapter():
+        assert logit_errors(decoder).max() < 2e-5
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt2", "gpt_neox", "opt", "falcon", "deepseek_v3"])
+def test_other_models_run_their_own_forward_pass_on_a_static_cache(kind, device, monkeypatch):
+    model = model_of(kind, device, "nf4")
+    assert takes_static_cache(model)
+    assert not families.is_covered(model)
+    if device == "cpu":  # where a static cache gains nothing, and so is not chosen
+        monkeypatch.setattr(generation, "is_covered", lambda _: True)
+        monkeypatch.setattr(generation, "transformer_of", StaticModel)
+    decoder = Decoder(model)
+    for mask in (MASK, MASK.roll(1, 0)):
+        assert logit_errors(decoder, mask=mask).max() < 2e-5
+    assert (decoder._kept[3].captured is not None) == (device == "cuda")
+
+
+def test_settings_that_the_fused_blocks_lack_are_not_covered():
+    dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+    assert families.is_covered(tiny_model("llama"))
+    for changes in ({"hidden_act": "gelu"}, {"rope_parameters": dynamic}, {"is_causal": False}):
+        assert not families.is_covered(tiny_model("llama", **changes))
+
+
+def both_ways(model, **options):
+    results = []
+    for generator in (Decoder(model), model):
+        torch.manual_seed(1)
+        results.append(generator.generate(PROMPTS.to(model.device), **{"max_new_tokens": 12} | options))
+    assert torch.equal(*results)
+    assert not results[0].is_inference()
+    return results[0]
+
+
+def test_it_returns_what_generate_returns(device):
+    model, tokenizer = model_of("qwen2", device), tiny_tokenizer()
+    plain = both_ways(model, attention_mask=MASK.to(device))
+    ends = [int(plain[0, 13]), int(plain[1, 15]), int(plain[2, 17])]
+    assert both_ways(model, attention_mask=MASK.to(device), eos_token_id=ends, pad_token_id=0).shape[1] <= 18
+    assert both_ways(model, max_new_tokens=1).shape == (3, 12)
+    both_ways(model, do_sample=True, top_k=20, temperature=0.7, repetition_penalty=1.3, num_return_sequences=2)
+    letters = {"suppress_tokens": [i for i in range(258) if tokenizer.decode([i]) not in "abc"], "do_sample": True}
+    assert both_ways(model, stop_strings=["a", "b"], tokenizer=tokenizer, pad_token_id=0, **letters).shape[1] < 23
+
+
+def test_streaming(device):
+    calls, model = [], model_of("qwen2", device)
+    streamer = types.SimpleNamespace(put=calls.append, end=lambda: calls.append(None))
+    tokens = Decoder(model).generate(PROMPTS[:1].to(device), max_new_tokens=5, streamer=streamer)
+    assert calls.pop() is None
+    assert torch.cat([each.flatten() for each in calls]).tolist() == tokens[0].tolist()
+
+
+def test_what_it_cannot_do_goes_to_transformers(device):
+    model = model_of("qwen2", device)
+    with declining(device, "beam_search"):
+        both_ways(model, num_beams=2)
+    with declining(device, "padding on the left"):
+        both_ways(model, attention_mask=MASK.flip(1).to(device))
+    with declining(device, "return_dict_in_generate"):
+        assert Decoder(model).generate(
+            PROMPTS.to(device), max_new_tokens=2, return_dict_in_generate=True
+        ).sequences.shape == (3, 13)
+    with declining(device, "hooks"), model.model.layers[0].register_forward_hook(lambda _, args, out: -out):
+        both_ways(model)
+    with declining(device, "no static cache"):
+        both_ways(model_of("mamba", device), max_new_tokens=2)
+
+
+def test_bad_arguments(device):
+    with pytest.raises(TypeError, match="model must be a transformers model that can generate, got Linear"):
+        Decoder(nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="token ids from 0 to 257, got 258"):
+        Decoder(model_of("llama", device)).generate(torch.tensor([[1, 258]], device=device), max_new_tokens=2)
+
+
+def test_after_warming_up_no_size_compiles_anything(device, monkeypatch):
+    if device != "cuda":
+        pytest.skip("only GPU kernels are compiled")
+    import triton
+    from cuda.bindings import driver
+
+    decoder = Decoder(model_of("llama", device, "trellis", torch.bfloat16, intermediate_size=128))
+    decoder.warm_up()
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **what: pytest.fail(what["repr"]))
+    monkeypatch.setattr(driver, "cuModuleLoadData", lambda _: pytest.fail("a CUDA kernel was built"))
+    for batch, length in ((1, 1), (1, 16), (3, 7), (16, 33), (37, 64), (100, 2)):
+        tokens = decoder.generate(
+            torch.ones(batch, length, dtype=torch.long, device=device), max_new_tokens=3, eos_token_id=None
+        )
+        assert tokens.shape == (batch, length + 3)
