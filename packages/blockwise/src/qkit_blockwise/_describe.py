@@ -1,11 +1,11 @@
 """Which kernels a device gets."""
 
-import importlib.util
 import os
 
 import torch
 
 from ._cpu.library import library, supported_builds
+from ._ops import triton_problem
 
 _KINDS = "NF4 and FP4 matmul", "blockwise quantize", "optimizer step"
 
@@ -20,9 +20,9 @@ def describe_kernels(device: torch.device | str) -> dict[str, str]:
     if device.type == "cpu":
         return dict.fromkeys(_KINDS, "PyTorch, slowly: the package was installed without a C++ compiler")
     if device.type != "cuda":
-        return dict.fromkeys(_KINDS, "PyTorch: there are no kernels for {device.type} devices")
-    if importlib.util.find_spec("triton") is None:
-        return dict.fromkeys(_KINDS, "PyTorch, slowly: triton is not installed")
+        return dict.fromkeys(_KINDS, f"PyTorch: there are no kernels for {device.type} devices")
+    if problem := triton_problem():
+        return dict.fromkeys(_KINDS, f"PyTorch, slowly: {problem}")
     from ._gpu.cuda_matmul import _gpu
 
     tuned = "CUDA C++ for 16-bit input and small batches or experts; else Triton, or decoding for cuBLAS"

@@ -6,6 +6,8 @@
 import functools
 import importlib
 import importlib.util
+import os
+import shutil
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -26,12 +28,19 @@ def _cpu_forms() -> ModuleType:
     return _module(".reference" if library() is None else "._cpu.kernels")
 
 
+def triton_problem() -> str | None:
+    """Why Triton cannot run here. It builds its launchers with the machine's C compiler."""
+    if importlib.util.find_spec("triton") is None:
+        return "triton is not installed"
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return None if compiler else "triton finds no C compiler"
+
+
 @functools.cache
 def _gpu_forms() -> ModuleType:
-    if importlib.util.find_spec("triton") is not None:
-        return _module("._gpu.kernels")
-    warn_slow("triton is not installed, so qkit-blockwise uses its slow PyTorch references on the GPU")
-    return _module(".reference")
+    if problem := triton_problem():
+        warn_slow(f"{problem}, so qkit-blockwise uses its slow PyTorch references on the GPU")
+    return _module(".reference" if problem else "._gpu.kernels")
 
 
 FORMS: dict[str, Callable[[], ModuleType]] = {"cpu": _cpu_forms, "cuda": _gpu_forms}

@@ -1,8 +1,8 @@
 """Which kernels a device gets."""
 
-import importlib.util
-
 import torch
+
+from ._ops import triton_problem
 
 _KINDS = "MXFP4 matmul", "MX quantize and swizzle"
 
@@ -12,8 +12,8 @@ def describe_kernels(device: torch.device | str) -> dict[str, str]:
     device = torch.device(device)
     if device.type != "cuda":
         return dict.fromkeys(_KINDS, "PyTorch: the kernels are for GPUs")
-    if importlib.util.find_spec("triton") is None:
-        return dict.fromkeys(_KINDS, "PyTorch, slowly: triton is not installed")
+    if problem := triton_problem():
+        return dict.fromkeys(_KINDS, f"PyTorch, slowly: {problem}")
     from ._gpu.cuda_matmul import processors
 
     tuned = "CUDA C++: this is a Hopper GPU; Triton if K is not a multiple of 32"

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.util
+import os
+import shutil
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -22,10 +24,18 @@ def warn_slow(message: str) -> None:
     warnings.warn(message, SlowPathWarning, stacklevel=2)
 
 
+def triton_problem() -> str | None:
+    """Why Triton cannot run here. It builds its launchers with the machine's C compiler."""
+    if importlib.util.find_spec("triton") is None:
+        return "triton is not installed"
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return None if compiler else "triton finds no C compiler"
+
+
 @functools.cache
 def _gpu_forms() -> ModuleType:
-    if importlib.util.find_spec("triton") is None:
-        warn_slow("triton is not installed, so MX operations on the GPU use their slower PyTorch references")
+    if problem := triton_problem():
+        warn_slow(f"{problem}, so MX operations on the GPU use their slower PyTorch references")
         return reference
     return importlib.import_module("._gpu.kernels", __package__)
 

@@ -1,8 +1,8 @@
 """Which kernels a device gets."""
 
-import importlib.util
-
 import torch
+
+from ._ops import triton_problem
 
 _KINDS = "routing", "dispatch and combine"
 
@@ -12,6 +12,6 @@ def describe_kernels(device: torch.device | str) -> dict[str, str]:
     device = torch.device(device)
     if device.type != "cuda":
         return dict.fromkeys(_KINDS, "PyTorch: the kernels are for GPUs")
-    if importlib.util.find_spec("triton") is None:
-        return dict.fromkeys(_KINDS, "PyTorch, slowly: triton is not installed")
+    if problem := triton_problem():
+        return dict.fromkeys(_KINDS, f"PyTorch, slowly: {problem}")
     return dict.fromkeys(_KINDS, "Triton: the GPU's usual path")

@@ -6,6 +6,8 @@ Plain `define` and `impl`, since `custom_op` adds more time to an eager call tha
 import functools
 import importlib
 import importlib.util
+import os
+import shutil
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -25,10 +27,18 @@ def warn_slow(message: str) -> None:
     warnings.warn(message, SlowPathWarning, stacklevel=2)
 
 
+def triton_problem() -> str | None:
+    """Why Triton cannot run here. It builds its launchers with the machine's C compiler."""
+    if importlib.util.find_spec("triton") is None:
+        return "triton is not installed"
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return None if compiler else "triton finds no C compiler"
+
+
 @functools.cache
 def _gpu_forms() -> ModuleType:
-    if importlib.util.find_spec("triton") is None:
-        warn_slow("triton is not installed, so routing on the GPU uses its slower PyTorch references")
+    if problem := triton_problem():
+        warn_slow(f"{problem}, so routing on the GPU uses its slower PyTorch references")
         return reference
     return importlib.import_module("._gpu.kernels", __package__)
 

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.util
+import os
+import shutil
 import warnings
 from types import ModuleType
 
@@ -14,9 +16,13 @@ from . import reference
 
 @functools.cache
 def _gpu_steps() -> ModuleType:
-    if importlib.util.find_spec("triton") is not None:
+    if importlib.util.find_spec("triton") is None:
+        problem = "triton is not installed"
+    elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):  # it builds its launchers in C
+        problem = "triton finds no C compiler"
+    else:
         return importlib.import_module(".kernels", __package__)
-    warnings.warn("triton is not installed, so generation uses its slow PyTorch steps on the GPU", stacklevel=2)
+    warnings.warn(f"{problem}, so generation uses its slow PyTorch steps on the GPU", stacklevel=2)
     return reference
 
 
