@@ -1,7 +1,12 @@
 """`nox` runs every check. `nox --list` shows the sessions; arguments after `--` go to pytest."""
 
+import atexit
+import os
+import re
 import shutil
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -11,19 +16,26 @@ nox.options.reuse_venv = "yes"
 
 # Without it, every process that a test starts spends most of its time compiling torch and transformers.
 CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
-PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
+# qkit-modules needs the others, and comes last so that transformers is installed, and compiled, once.
+PARTS = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml") if path.parent.name != "modules")
+PACKAGES = [*PARTS, "modules"]
 # The test sessions take turns in one environment, so that torch's bytecode is compiled once.
 TESTS = Path(".nox/tests").resolve()
 OFFLINE = "--no-index", "--no-build-isolation", "--no-deps"
 SCRIPTS = "Scripts" if sys.platform == "win32" else "bin"
+WHEELS = Path(".nox/dist").resolve()
 BUILT: dict[str, Path] = {}
+BACKGROUND: dict[str, subprocess.Popen] = {}
+IN_PARALLEL = "-n", "auto", "--maxprocesses=8", "--dist=worksteal"  # Triton's interpreter uses one core
+# Without the last, each process that calls torch.compile first builds and loads a test program per instruction set.
+ON_CPU = {"QKIT_TEST_DEVICE": "cpu", "OMP_WAIT_POLICY": "PASSIVE", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
 
-def sync(session: nox.Session, *selection: str, into: Path | None = None) -> None:
+def sync(session: nox.Session, *selection: str) -> None:
     """Installs exactly `selection` from the lock file."""
     if session.venv_backend == "none":
         return
-    home = {"UV_PROJECT_ENVIRONMENT": str(into or session.virtualenv.location), "VIRTUAL_ENV": None}
+    home = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location, "VIRTUAL_ENV": None}
     python = f"--python={sys._base_executable}"
     session.run_install("uv", "sync", "--locked", "--quiet", "--no-default-groups", python, *selection, env=home)
 
@@ -35,17 +47,26 @@ def install(session: nox.Session, *arguments: str | Path, **env: str) -> None:
 def wheel(session: nox.Session, package: str) -> Path:
     """Built from the package's sdist, once a run."""
     if package not in BUILT:
-        shutil.rmtree(folder := Path(".nox/dist", package), ignore_errors=True)
+        shutil.rmtree(folder := WHEELS / package, ignore_errors=True)
         session.run("uv", "build", f"--package=qkit-{package}", f"--out-dir={folder}", silent=True)
         BUILT[package] = next(folder.glob("*.whl"))
     return BUILT[package]
 
 
+def wheels(session: nox.Session, *packages: str) -> list[Path]:
+    """Those of the packages, and of the siblings that they depend on."""
+    return [wheel(session, name) for name in (PACKAGES if "modules" in packages else packages)]
+
+
 def install_dependencies(session: nox.Session, *packages: str) -> None:
     """What the packages and their tests need, and nothing else."""
     selection = (f"--package=qkit-{name}" for name in packages)
-    sync(session, "--no-install-workspace", "--all-extras", *selection, into=TESTS)
-    sync(session, "--inexact", "--only-group=test", into=TESTS)
+    needs, tools = (Path(session.create_tmp(), name) for name in ("needs.txt", "tools.txt"))
+    export = "uv", "export", "--locked", "--quiet", "--no-default-groups", "--no-emit-workspace"
+    session.run_install(*export, "--all-extras", *selection, f"--output-file={needs}")
+    session.run_install(*export, "--only-group=test", f"--output-file={tools}")
+    session.run_install("uv", "venv", "--quiet", "--allow-existing", f"--python={sys._base_executable}", TESTS)
+    session.run_install("uv", "pip", "sync", "--quiet", f"--python={TESTS}", needs, tools)
 
 
 def install_for_tests(session: nox.Session, *packages: str) -> None:
@@ -59,11 +80,15 @@ def install_for_tests(session: nox.Session, *packages: str) -> None:
         session.env["PYTHONPATH"] = str(site)
         return
     install_dependencies(session, *packages)
-    install(session, *(wheel(session, name) for name in (PACKAGES if "modules" in packages else packages)))
+    install(session, *wheels(session, *packages))
 
 
-def pytest(session: nox.Session, *arguments: str, **env: str) -> None:
-    python = sys.executable if session.venv_backend == "none" else shutil.which("python", path=TESTS / SCRIPTS)
+def python_in(home: Path) -> str | None:
+    return shutil.which("python", path=home / SCRIPTS)
+
+
+def pytest(session: nox.Session, *arguments: str, home: Path = TESTS, **env: str) -> None:
+    python = sys.executable if session.venv_backend == "none" else python_in(home)
     session.run(python, "-m", "pytest", "-q", *arguments, *session.posargs, env=env | CACHE_BYTECODE, external=True)
 
 
@@ -77,26 +102,21 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    """mypy, on the source."""
+    """mypy, on the source. It takes the moments when the tests leave a core idle, and `types_result` reports."""
     sync(session, "--no-install-workspace", "--group=types")
-    session.run("mypy")
+    mypy = "mypy" if session.venv_backend == "none" else Path(session.bin, "mypy")
+    politely = ["nice", "-n19"] if shutil.which("nice") else []
+    BACKGROUND["mypy"] = subprocess.Popen([*politely, mypy], stdout=subprocess.PIPE, text=True)
+    atexit.register(BACKGROUND["mypy"].kill)
+    session.notify("types_result")
 
 
-@nox.session
-@nox.parametrize("package", PACKAGES, ids=PACKAGES)
-def cpu(session: nox.Session, package: str) -> None:
-    """One package alone: references, C++ kernels, Triton in its interpreter, and GPU builds for sm_80 and sm_90."""
-    install_for_tests(session, package)
-    workers = "-n", "auto", "--maxprocesses=8", "--dist=worksteal"  # Triton's interpreter uses one core
-    pytest(
-        session,
-        f"packages/{package}/tests",
-        "-m",
-        "not slow",
-        *workers,
-        QKIT_TEST_DEVICE="cpu",
-        OMP_WAIT_POLICY="PASSIVE",
-    )
+@nox.session(default=False, requires=["types"], venv_backend="none")
+def types_result(session: nox.Session) -> None:
+    """Waits for the mypy that `types` started."""
+    print(BACKGROUND["mypy"].communicate()[0], end="", flush=True)
+    if BACKGROUND["mypy"].returncode:
+        session.error("mypy failed")
 
 
 @nox.session
@@ -126,6 +146,16 @@ def sanitize(session: nox.Session) -> None:
 
 @nox.session
 @nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def cpu(session: nox.Session, package: str) -> None:
+    """One package alone: references, C++ kernels, Triton in its interpreter, and GPU builds for sm_80 and sm_90."""
+    install_for_tests(session, package)
+    path = os.pathsep.join(filter(None, [str(Path(".ci").resolve()), session.env.get("PYTHONPATH")]))
+    chosen = f"packages/{package}/tests", "-m", "not slow"
+    pytest(session, *chosen, *IN_PARALLEL, "-p", "faster_tests", PYTHONPATH=path, **ON_CPU)
+
+
+@nox.session
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
 def gpu(session: nox.Session, package: str) -> None:
     """One package alone, on the GPU."""
     listed = shutil.which("nvidia-smi") and session.run(
@@ -139,9 +169,9 @@ def gpu(session: nox.Session, package: str) -> None:
 
 @nox.session
 def cross(session: nox.Session) -> None:
-    """What spans packages: the layering, and the examples in the docs."""
+    """What spans packages: the layering, the examples in the docs, and what the sdists and wheels hold."""
     install_for_tests(session, *PACKAGES)
-    pytest(session, "tests", "-m", "not slow")
+    pytest(session, "tests", "-m", "not slow", QKIT_DIST=str(WHEELS) if BUILT else "", **ON_CPU)
 
 
 @nox.session(default=False)
@@ -149,7 +179,7 @@ def models(session: nox.Session) -> None:
     """The main job, and bitsandbytes' checkpoints, on a real model from the Hugging Face Hub. Takes minutes."""
     install_for_tests(session, *PACKAGES)
     install(session, "bitsandbytes==0.50.2")
-    pytest(session, "tests", "-m", "slow")
+    pytest(session, "tests", "-m", "slow and not install")
 
 
 @nox.session(default=False)
@@ -157,3 +187,63 @@ def slow(session: nox.Session) -> None:
     """qkit-blockwise on tensors of 2^31 elements, in 14 GB of memory, and fine-tuning a model from the Hub."""
     install_for_tests(session, *PACKAGES)
     pytest(session, "packages/blockwise/tests", "-m", "slow", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False, name="install")
+def install_routes(session: nox.Session) -> None:
+    """The main job after each way of installing the last commit, without a compiler and without triton too."""
+    install_dependencies(session, *PACKAGES)
+    install(session, "pip")
+    wheels(session, *PACKAGES)
+    pytest(session, "tests/test_install_routes.py", "-m", "install", QKIT_DIST=str(WHEELS))
+
+
+def oldest_versions(package: str) -> list[str]:
+    """The least torch, triton and transformers that the package declares."""
+    declared = Path("packages", package, "pyproject.toml").read_text("utf-8")
+    floors = re.findall(r'"(torch|triton|transformers)>=([\d.]+)', declared)
+    return [*(f"{name}=={version}" for name, version in floors), "numpy<2.4"]  # for Triton 3.6's interpreter
+
+
+def fresh_install(session: nox.Session, home: Path, package: str, pins: list[str]) -> None:
+    """The package's wheel, by plain pip, beside the newest dependencies that `pins` allow."""
+    *siblings, own = wheels(session, package)
+    wanted = *siblings, f"{own}[lora,plots]" if package == "modules" else own, *pins
+    names = [f"qkit-{path.parent.name}" for path in (*siblings, own)]
+    session.run("uv", "venv", "--quiet", "--clear", f"--python={sys._base_executable}", home)
+    # uv fetches the dependencies, since it links them from its cache where pip would copy gigabytes.
+    session.run("uv", "pip", "install", "--quiet", f"--python={home}", "--group=test", "pip", *wanted)
+    session.run("uv", "pip", "uninstall", "--quiet", f"--python={home}", *names)
+    session.run(python_in(home), "-m", "pip", "install", "--quiet", *wanted, external=True)
+    listed = session.run("uv", "pip", "freeze", "--quiet", f"--python={home}", silent=True)
+    session.log(" ".join(re.findall(r"^(?:torch|triton|numpy|transformers)==.*", listed, re.MULTILINE)))
+
+
+@nox.session(default=False)
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def release(session: nox.Session, package: str) -> None:
+    """Builds one package, tests it on the oldest and the newest torch, and only then puts it in dist/PACKAGE."""
+    shutil.rmtree(checked := Path("dist", package), ignore_errors=True)
+    sync(session, "--only-group=release")
+    folder = wheel(session, package).parent
+    (sdist,) = folder.glob("*.tar.gz")
+    if os.environ.get("QKIT_MANYLINUX") and Path("packages", package, "CMakeLists.txt").exists():
+        BUILT.pop(package).unlink()
+        session.run("cibuildwheel", f"--output-dir={folder}", sdist)
+        (BUILT[package],) = folder.glob("*.whl")
+    session.run("twine", "check", "--strict", sdist, BUILT[package])
+    session.run("pytest", "-q", "tests/test_install.py", "-k", package, env={"QKIT_DIST": str(WHEELS)})
+
+    home = Path(session.create_tmp(), "env").resolve()
+    for pins in oldest_versions(package), []:
+        fresh_install(session, home, package, pins)
+        with tempfile.TemporaryDirectory() as outside:
+            shutil.unpack_archive(sdist, outside)
+            (unpacked,) = Path(outside).iterdir()
+            settings = shutil.copy("pyproject.toml", outside)  # pytest's markers, and the warnings that are errors
+            with session.chdir(unpacked):
+                pytest(session, "tests", "-c", settings, "-m", "not slow", *IN_PARALLEL, home=home, **ON_CPU)
+    shutil.rmtree(home)
+    checked.mkdir(parents=True)
+    for path in sdist, BUILT[package]:
+        session.log(f"ready: {shutil.copy(path, checked)}")
