@@ -7,7 +7,7 @@ import pytest
 
 SOURCES = {path.name: path for path in Path(__file__).parent.parent.glob("packages/*/src/qkit_*")}
 # A part of qkit_modules may import only those before it.
-ORDER = ["formats", "layers", "distributed", "models", "cli"]
+ORDER = ["formats", "layers", "distributed", "decoding", "models", "bench", "cli"]
 
 
 def imports(path, root):
@@ -34,7 +34,14 @@ def test_modules_import_only_downwards_and_only_public_names(part):
     assert {parts[1] for parts in used if parts[0] == root.name} <= set(ORDER[: ORDER.index(part) + 1])
     siblings = [parts for parts in used if parts[0] in SOURCES.keys() - {root.name}]
     assert all(len(parts) <= 2 and not parts[-1].startswith("_") for parts in siblings)
-    if part in ("formats", "layers", "distributed"):
+    if part in ("formats", "layers", "distributed", "decoding"):
         assert "transformers" not in {parts[0] for parts in used}
     else:  # above the layers, nothing knows a format
         assert not [parts for parts in used if parts[0] in SOURCES and "trellis" in ".".join(parts).lower()]
+
+
+@pytest.mark.parametrize("name", sorted(SOURCES.keys() - {"qkit_modules"}))
+def test_their_benchmarks_import_no_sibling_either(name):
+    root = SOURCES[name].parents[1] / "benchmarks"
+    used = {parts[0] for path in root.glob("*.py") for parts in imports(path, root)}
+    assert used & {*SOURCES, "transformers"} == {name}

@@ -1,4 +1,4 @@
-"""triton_kernels, as a black box, where it is installed. benchmarks/speed.py says where to find it."""
+"""triton_kernels, as a black box, where it is installed. benchmarks/route.py says where to find it."""
 
 import pytest
 import qkit_routing as qr
