@@ -3,6 +3,7 @@
 The `release` sessions run the same tests without it.
 """
 
+import dataclasses
 import functools
 import gc
 import importlib.util
@@ -18,6 +19,8 @@ def pytest_collection_finish() -> None:
     # By now a conftest has set the variable, which Triton reads when it is imported.
     if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
         _remember_in_the_interpreter()
+        _skip_overflow_checks()
+        _xor_in_numpy()
 
 
 def _remember_in_the_interpreter() -> None:
@@ -46,3 +49,27 @@ def _remember_in_the_interpreter() -> None:
 
     interpreter._patch_lang, interpreter._get_np_dtype = patch_once, remembered_dtype
     interpreter.GridExecutor.__call__ = launch_afresh
+
+
+def _skip_overflow_checks() -> None:
+    """It works out whether each integer operation overflows, and then, outside debug mode, drops the answer."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _xor_in_numpy() -> None:
+    """`tl.sort` is made of `tl.xor_sum`, which it would take one element at a time."""
+    import numpy as np
+    from triton.language.standard import _xor_combine
+    from triton.runtime.interpreter import ReduceOps
+
+    one_by_one = ReduceOps.generic_reduce
+
+    def reduce(self: Any, tensors: Any) -> Any:
+        if self.combine_fn is not _xor_combine:
+            return one_by_one(self, tensors)
+        (x,) = tensors
+        return self.to_tensor(np.bitwise_xor.reduce(x.handle.data, self.axis, keepdims=self.keep_dims), x.dtype)
+
+    ReduceOps.generic_reduce = reduce
