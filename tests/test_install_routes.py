@@ -164,7 +164,8 @@ def test_without_a_compiler(clone, asked, tmp_path):
     run(*INSTALL["pip"], ".", cwd=clone, env=bare)
     assert "installed without a C++ compiler" in run(QKIT, "doctor", "--device=cpu", env=bare).stdout
     for (name, _), text in do_the_main_job("trellis", "nf4", env=bare).items():
-        assert text.count(f"qkit-{'codebooks' if name == 'trellis' else 'blockwise'} was installed without") == 1
+        package = "codebooks" if name == "trellis" else "blockwise"
+        assert text.count("SlowPathWarning") == text.count(f"SlowPathWarning: qkit-{package} was installed") == 1
     assert_gpus_get_the_references("triton finds no C compiler", env=bare)
 
 
