@@ -1,70 +1,90 @@
-"""A whole MoE layer at gpt-oss-20b's shape on a GPU, router included: python moe.py"""
+"""A whole MoE layer at gpt-oss-20b's shape, router included, in each format beside bfloat16."""
 
 import copy
+from functools import cache, lru_cache, partial
 
 import torch
 from qkit_modules import Experts, Gate, MoE, QuantizedWeight, TrellisFormat
-from torch.utils.benchmark import Timer
-from triton.testing import do_bench
 
-DEVICE, EXPERTS, WIDTH, TOKENS = "cuda", 32, 2880, (1, 16, 256, 4096)
-
-
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(shape, dtype=dtype, device=DEVICE)
-
-
-def random_trellis(bits, rows):
-    """Any bits are a valid matrix, which saves searching for 800 million."""
-    form = TrellisFormat.plan((rows, WIDTH), bits, "fast")
-    shapes = form.stored_stack(EXPERTS)
-    codes = torch.randint(-(2**15), 2**15, shapes.pop("weight").shape, dtype=torch.int16, device=DEVICE)
-    tensors = {key: randn(*t.shape, dtype=t.dtype) for key, t in shapes.items()}
-    return QuantizedWeight(form, tensors | {"weight": codes, "SV": tensors["SV"] / 50}, 0.0)
+DEVICES = ("cuda",)
+TOP_K = 4
+FORMATS = {
+    "MXFP4": ("mxfp4", 4),
+    "trellis, 2 bits": ("trellis", 2),
+    "trellis, 4 bits": ("trellis", 4),
+    "NF4": ("nf4", 4),
+}
 
 
-def layer(form, bits):
-    options = {"activation": Gate("gpt-oss"), "up_bias": randn(EXPERTS, 2 * WIDTH), "down_bias": randn(EXPERTS, WIDTH)}
+def layer(device, count, width, form, bits):
+    def randn(*shape, dtype=torch.float32):
+        return torch.randn(shape, dtype=dtype, device=device)
+
+    def random_trellis(rows):
+        """Any bits are a valid matrix, which saves searching for 800 million."""
+        form = TrellisFormat.plan((rows, width), bits, "fast")
+        shapes = form.stored_stack(count)
+        codes = torch.randint(-(2**15), 2**15, shapes.pop("weight").shape, dtype=torch.int16, device=device)
+        tensors = {key: randn(*t.shape, dtype=t.dtype) for key, t in shapes.items()}
+        return QuantizedWeight(form, tensors | {"weight": codes, "SV": tensors["SV"] / 50}, 0.0)
+
+    options = {"activation": Gate("gpt-oss"), "up_bias": randn(count, 2 * width), "down_bias": randn(count, width)}
     if form == "trellis":
-        experts = Experts(random_trellis(bits, 2 * WIDTH), random_trellis(bits, WIDTH), **options)
+        experts = Experts(random_trellis(2 * width), random_trellis(width), **options)
     else:
-        experts = Experts.from_weights(*(randn(EXPERTS, n, WIDTH) / 50 for n in (2 * WIDTH, WIDTH)), form, **options)
+        experts = Experts.from_weights(*(randn(count, n, width) / 50 for n in (2 * width, width)), form, **options)
     torch.manual_seed(0)  # the same router for every format
-    return MoE(torch.nn.Linear(WIDTH, EXPERTS), experts, 4).to(DEVICE, torch.bfloat16)
+    return MoE(torch.nn.Linear(width, count), experts, TOP_K).to(device, torch.bfloat16)
 
 
-def check(moe, x):
+@torch.no_grad()
+def check(moe, decoded, x, got):
     """The last token's result, against float32 products with the decoded weights."""
     experts, (chosen, ids) = moe.experts, moe.router(x)[-1].float().sort(descending=True, stable=True)
-    (up, down), want = experts.dequantize(), 0
-    for weight, e in zip(chosen[:4].softmax(0), ids[:4].tolist(), strict=True):
+    (up, down), want = decoded, 0
+    for weight, e in zip(chosen[:TOP_K].softmax(0), ids[:TOP_K].tolist(), strict=True):
         hidden = experts.activation(up[e] @ x[-1].float() + experts.gate_up_proj_bias[e])
         want += weight * (down[e] @ hidden + experts.down_proj_bias[e])
-    assert (error := (moe(x)[-1] - want).norm() / want.norm()) < 0.02, f"relative error {error} at {len(x)} tokens"
+    return got[-1], want, 0.02
 
 
-def graph_us(layers, x):
-    """Median µs a layer, over replays of a graph that runs each copy in turn."""
-    layers[0](x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for each in layers:
-            each(x)
-    return do_bench(graph.replay, warmup=5, rep=20, return_mode="median") * 1e3 / len(layers)
+def contender(moe, decoded, x):
+    busy = moe.router(x).topk(TOP_K).indices.unique().numel() / moe.experts.num_experts
+    return {
+        "run": torch.no_grad()(lambda each: each(x)),
+        "weights": partial(copy.deepcopy, moe),
+        "check": partial(check, moe, decoded, x),
+        "bytes": busy * sum(tensor.nbytes for tensor in moe.experts.state_dict().values()) + 2 * x.nbytes,
+    }
 
 
-def measure(form, bits):
-    torch.manual_seed(0)
-    inputs, moe = [randn(tokens, WIDTH, dtype=torch.bfloat16) for tokens in TOKENS], layer(form, bits)
-    for x in inputs:
-        check(moe, x)
-    layers = [copy.deepcopy(moe) for _ in range(8)]  # so that the L2 cache holds none when its turn comes
-    times = [graph_us(layers, x) for x in inputs]
-    eager = Timer("moe(x)", globals={"moe": moe, "x": inputs[0]}).blocked_autorange(min_run_time=0.1).median * 1e6
-    print(f"| {form or 'dense'}, {bits} bits | {' | '.join(f'{t:.1f}' for t in (*times, eager))} |", flush=True)
+def cases(device, quick):
+    count, width = (8, 64) if quick else (32, 2880)
 
+    @torch.no_grad()
+    def build(form, bits):
+        moe = layer(device, count, width, form, bits)
+        return moe, moe.experts.dequantize()
 
-if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    print(f"{torch.cuda.get_device_name()}\n\n| µs | {' | '.join(map(str, TOKENS))} | 1, eager |\n|" + " --- |" * 6)
-    for case in (("mxfp4", 4), (None, 16), ("trellis", 2), ("trellis", 4), ("nf4", 4)):
-        measure(*case)
+    packed, dense = lru_cache(1)(build), cache(partial(build, None, 16))
+
+    def setup(form, tokens):
+        x = torch.randn(tokens, width, dtype=torch.bfloat16, device=device)
+        ours = contender(*packed(*form), x)
+        return {
+            "ours": ours,
+            "check": ours["check"],
+            "baselines": {"bfloat16": contender(*dense(), x)},
+            "flops": tokens * TOP_K * 6 * width**2,
+        }
+
+    for title, form in FORMATS.items():
+        for tokens, eager in (
+            [(16, False)] if quick else [(1, False), (16, False), (256, False), (4096, False), (1, True)]
+        ):
+            yield {
+                "name": "eager" if eager else "in a graph",
+                "params": {"format": title, "tokens": tokens},
+                "setup": partial(setup, form, tokens),
+                "eager": eager,
+            }
