@@ -11,6 +11,7 @@ Report = dict[str, Any]
 Result = dict[str, Any]
 
 _KEYS = {"format_version", "device", "versions", "quick", "ceilings", "absent", "results"}
+_RESULT_KEYS = {"suite", "name", "params", "status", "others"}
 
 
 def rates(seconds: float, work: Mapping[str, Any], ceilings: Mapping[str, Any]) -> dict[str, float]:
@@ -50,6 +51,9 @@ def read_report(path: Path) -> Report:
     version = report.get("format_version") if isinstance(report, dict) else None
     if version != FORMAT_VERSION:
         raise ValueError(f"load must have format_version {FORMAT_VERSION}, got {version!r} in {str(path)!r}")
-    if missing := _KEYS - report.keys():
+    results = report.get("results", [])
+    if not isinstance(results, list) or not all(isinstance(result, dict) for result in results):
+        raise ValueError(f"load must have a list of objects as its results, got another value in {str(path)!r}")
+    if missing := (_KEYS - report.keys()).union(*(_RESULT_KEYS - result.keys() for result in results)):
         raise ValueError(f"load must be a whole report, got {str(path)!r}, which lacks {', '.join(sorted(missing))}")
     return report

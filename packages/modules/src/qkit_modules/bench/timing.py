@@ -46,7 +46,8 @@ def clock_sampler(contender: Contender, device: torch.device) -> Sampler:
         synchronize(device)
         return (time.perf_counter() - start) / calls
 
-    calls = math.ceil(_TURN_SECONDS / max(seconds(1), 1e-6))
+    first = seconds(1)  # which may prepare something, so a short call is measured again
+    calls = math.ceil(_TURN_SECONDS / max(seconds(1), 1e-6)) if first < 5 * _TURN_SECONDS else 1
     return lambda: [seconds(calls)]
 
 
@@ -72,7 +73,8 @@ class GraphSampler:
     def __init__(self, contender: Contender) -> None:
         copies, self.calls = rotation(contender["bytes"])
         self.operands, self.graph = _operands(contender, copies), torch.cuda.CUDAGraph()  # the graph holds no tensor
-        contender["run"](*self.operands[0])
+        for operand in self.operands:  # what a copy prepares on first use must stay out of the graph
+            contender["run"](*operand)
         with _capture(self.graph):
             for operand in itertools.islice(itertools.cycle(self.operands), self.calls):
                 contender["run"](*operand)
