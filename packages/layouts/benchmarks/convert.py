@@ -60,7 +60,7 @@ def cases(device, quick):
     for back in (False, True):
         for what in ("codes", "codes, mma version 2", "codes stored along N", "scales"):
             setup = partial(swizzle, source, what, back)
-            yield {"name": "unswizzle" if back else "swizzle", "params": {"of": what}, "setup": setup}
+            yield {"name": "unswizzle" if back else "swizzle", "params": {"data": what}, "setup": setup}
     formats = {
         "MXFP4": ("e2m1", 2, "up"),
         "MXFP4, axis 1": ("e2m1", 1, "up"),
@@ -70,4 +70,4 @@ def cases(device, quick):
     for back in (False, True):
         for what in list(formats)[: 3 if back else 4]:
             setup = partial(quantize, source, *formats[what], back)
-            yield {"name": "dequantize" if back else "quantize", "params": {"of": what}, "setup": setup}
+            yield {"name": "dequantize" if back else "quantize", "params": {"data": what}, "setup": setup}

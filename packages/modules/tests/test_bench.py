@@ -15,6 +15,8 @@ from qkit_modules.bench import machine, suites, timing
 CPU = torch.device("cpu")
 CEILINGS = {"bytes_per_second": 8e9, "flops_per_second": 4e12, "dtype": "float32"}
 X = torch.arange(1.0, 5.0)
+ONLY_ON_A_GPU = "modules.cold", "modules.quantize"  # whole jobs, which no reference makes quick
+DRY_RUN = [suite for suite in bench.find_suites() if suite.name not in ONLY_ON_A_GPU]
 
 
 def case(name="good", **keys):
@@ -124,6 +126,24 @@ def test_no_failure_loses_another_result(made_up, tmp_path):
         made_up(cases(), "--quick", "-o", saved)
     assert [result["status"] for result in seen] == ["error"] * 4 + ["ok"]  # saved while the run went on
     assert "['flop']" in seen[2]["message"]
+
+
+def test_a_lost_device_ends_the_suite_and_keeps_what_came_before(made_up, tmp_path, monkeypatch):
+    def fault():
+        monkeypatch.setattr("qkit_modules.bench.runner.synchronize", fail)
+        return X
+
+    with pytest.raises(SystemExit, match=r"2 of 3 cases failed; the first is made\.up, fault"):
+        made_up([case(), case("fault", ours=fault), case(), case()], "--quick", "-o", tmp_path / "out.json")
+    good, _, rest = bench.read_report(tmp_path / "out.json")["results"]
+    assert good["seconds"] > 0
+    assert "run the rest in a new process" in rest["message"]
+
+
+def test_a_suite_is_skipped_without_what_it_needs(made_up, tmp_path):
+    (tmp_path / "made_suites/needy.py").write_text('import no_such_thing\nNEEDS = ("no_such_thing",)\ndef cases(): ...')
+    report = json.loads(made_up([case()], "--check", "--json").out)
+    assert (report["absent"], [result["suite"] for result in report["results"]]) == (["no_such_thing"], ["made.up"])
 
 
 def test_peers_that_are_absent_broken_or_wrong_do_not_stop_the_run(made_up):
@@ -236,7 +256,7 @@ def test_bad_arguments(made_up, tmp_path, monkeypatch, arguments, complaint):
         made_up([case(ours=fail)], *arguments)
 
 
-@pytest.mark.parametrize("suite", bench.find_suites(), ids=lambda suite: suite.name)
+@pytest.mark.parametrize("suite", DRY_RUN, ids=lambda suite: suite.name)
 def test_every_suite_passes_its_checks(suite):
     """Those for a GPU run too, on the references."""
     for name in suite.needs:

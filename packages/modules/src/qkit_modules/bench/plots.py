@@ -56,14 +56,15 @@ def _panel(axes: Any, results: Sequence[Result]) -> None:
             [points[x] for x in shown],
             stroke if ordered else stroke[0],
             color=f"C{variants.index(variant) if len(variants) > 1 else rivals.index(rival)}",
-            label=" ".join(filter(None, [variant, rival and f"over {rival}"])),
+            label=" ".join(filter(None, [variant * (len(variants) > 1), rival and f"over {rival}"])),
             markersize=4,
             linewidth=1.2,
         )
     slanted = {"rotation": 25, "ha": "right"} if sum(len(str(x)) for x in xs) > 40 else {}
     axes.set_xticks(range(len(xs)), map(str, xs), **slanted)
     titles = {"speedup": "speed-up", "share": "% of the ceiling", "items_per_second": f"{results[0].get('unit')}/s"}
-    axes.set(title=results[0]["name"], xlabel=["", *results[0]["params"]][-1], ylabel=titles.get(measure, measure))
+    title = ", ".join(filter(None, [results[0]["name"], variants[0] * (len(variants) == 1)]))
+    axes.set(title=title, xlabel=["", *results[0]["params"]][-1], ylabel=titles.get(measure, measure))
     axes.set_xlim(-0.4, len(xs) - 0.6)
     ys = [y for points in series.values() for y in points.values()]
     if measure == "speedup":  # on a log scale, a loss looks as large as the same gain
@@ -75,7 +76,7 @@ def _panel(axes: Any, results: Sequence[Result]) -> None:
         axes.set_ylim(0, 1.1 * max(*ys, 100 * (measure == "share")))
     axes.yaxis.set_major_formatter(FuncFormatter(_tick))
     axes.grid(axis="y", linewidth=0.3)
-    if any(any(key) for key in series):
+    if len(variants) > 1 or any(rivals):
         axes.legend(fontsize=7, framealpha=0.6, ncols=1 + (len(series) > 5))
 
 
