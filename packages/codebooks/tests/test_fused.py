@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import HYB, LATTICE, assert_rows_close, random_layer
-from qkit_codebooks import MatrixSpec, TrellisLayer, fused_trellis_linear, reference
-from qkit_codebooks._gpu import cuda_layers
+from qkit_codebooks import Code, MatrixSpec, TrellisLayer, fused_trellis_linear, reference
+from qkit_codebooks._gpu import cuda_layers, cuda_tall
 
 
 def layers_for(n, outputs, device, code=LATTICE[3], bias=True):
@@ -64,10 +64,31 @@ def test_real_sizes_on_the_tuned_kernels(n, outputs, kind, device):
     if device.type != "cuda":
         pytest.skip("CUDA C++ needs a GPU")
     layers = layers_for(n, outputs, device, HYB[2] if kind == "norm" else LATTICE[4], bias=n == 2880)
-    for rows in (1, 16, 41, 300):
+    # An error grows with its column's scale. Among millions, Gaussian scales would let rounding alone pass the limit.
+    layers = [layer._replace(SV=layer.SV.sign() * (0.5 + torch.rand_like(layer.SV)) / n**0.5) for layer in layers]
+    for rows in (1, 16, 41, 100, 300, 1100):
         x = torch.randn(rows, n * (1 + (kind == "gated")), device=device, dtype=torch.float16)
         assert cuda_layers.covers(x, layers)
         check(x, layers, steps_for(kind, x))
+
+
+@pytest.mark.parametrize("code", [LATTICE[3], HYB[2], Code(12, 7, 1, "lattice", 9)], ids=["3 bits", "2 bits", "7 bits"])
+@pytest.mark.parametrize("tokens", [*cuda_tall.TILINGS, None])
+def test_each_product_for_many_rows(code, tokens, device, monkeypatch):
+    if device.type != "cuda" or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(cuda_tall, "_fastest", lambda *_: tokens)
+    layers = [layer._replace(SV=layer.SV.sign() / 27) for layer in layers_for(704, (320, 64, 576), device, code)]
+    for rows in (33, 301, 8191):  # ragged in every direction; at the last, a block takes tiles of several matrices
+        x = torch.randn(rows, 704, device=device, dtype=torch.float16)
+        check(x, layers, steps_for("sum and norm", x))
+
+
+def test_the_product_for_many_rows_is_left_to_others_where_it_has_few_tiles():
+    assert cuda_tall._fastest(2048, 4096, (11008, 11008), 132) == 256
+    assert cuda_tall._fastest(64, 4096, (4096,) * 3, 132) == 64
+    assert cuda_tall._fastest(64, 8192, (1024,), 132) is None
+    assert cuda_tall._fastest(256, 8192, (1024,), 132) is None
 
 
 @pytest.mark.parametrize("kind", ["plain", "norm"])
@@ -75,7 +96,10 @@ def test_rows_of_any_size_do_not_affect_each_other(kind, device):
     x = torch.randn(5, 128, device=device) * torch.tensor([[1e-15], [1], [1e15], [1], [0]], device=device)
     x, layers = x.bfloat16(), layers_for(128, (64, 192), device, bias=False)
     x[1, 7], steps = torch.nan, steps_for(kind, x)
-    got, want = fused_trellis_linear(x, layers, **steps)[0], reference.fused_trellis_linear(x.float(), layers, **steps)[0]
+    got, want = (
+        fused_trellis_linear(x, layers, **steps)[0],
+        reference.fused_trellis_linear(x.float(), layers, **steps)[0],
+    )
     assert got[1].isnan().all()
     assert_rows_close(got[[0, 2, 3, 4]], want[[0, 2, 3, 4]])
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import HYB, LATTICE
 from qkit_codebooks import Code
-from qkit_codebooks._gpu import cuda_layers, cuda_matmul, cuda_transform, cuda_viterbi, nvrtc
+from qkit_codebooks._gpu import cuda_layers, cuda_matmul, cuda_tall, cuda_transform, cuda_viterbi, nvrtc
 from qkit_codebooks._gpu.cuda_layers import Prologue
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton and NVRTC come with torch on Linux only")
@@ -38,6 +38,8 @@ def test_cuda_kernels_compile(gpu):
         cuda_layers.plan(28, False, None, (single, brain, half, brain), gpu),
         cuda_matmul.plan_decode(Code(12, 7, 1, "lattice", 9), brain, half),
     ]
+    if gpu is H100:
+        kernels += [cuda_tall.plan(LATTICE[K], half, tokens, gpu) for K, tokens in enumerate(cuda_tall.TILINGS, 2)]
     for kernel in kernels:
         assert nvrtc.build(kernel, gpu.arch).startswith(b"\x7fELF")
 
@@ -50,6 +52,7 @@ def test_every_plan_fits_shared_memory(gpu):
                 code = Code(16, K, 1, "lattice", 9)
                 kernel = cuda_matmul.plan_matmul(code, (down,), octets, (torch.float16,) * 3, False, gpu)
                 assert kernel.shared_bytes <= gpu.shared_bytes
+        assert all(cuda_tall.plan(code, torch.float16, tokens, H100)["STAGES"] >= 3 for tokens in cuda_tall.TILINGS)
         assert cuda_viterbi.plan(16, K, 1, torch.float32, 8, gpu).shared_bytes <= gpu.shared_bytes
 
 

@@ -74,8 +74,16 @@ def test_large_trellises(backend, device, L, K, V, rows):
     check_against_reference(L, K, V, 3, rows, False, device, torch.float32)
 
 
+@pytest.mark.parametrize("scale", [2**-12, 300])
+def test_a_float16_table_of_any_size(backend, device, scale):
+    values, x = (torch.randn(256, 2, device=device) * scale).half(), torch.randn(3, 16, device=device) * scale
+    found, best = viterbi(x, values, 2), reference.viterbi(x, values, 2)
+    torch.testing.assert_close(errors(values, found, x), errors(values, best, x), rtol=1e-4, atol=0)
+
+
 def test_ties_go_to_the_smallest_state(backend, device):
     assert not viterbi(torch.randn(2, 6, device=device), torch.ones(256, 1, device=device), 2).any()
+    assert not viterbi(torch.randn(2, 6, device=device), torch.ones(256, 2, device=device).half(), 2).any()
 
 
 def test_default_code_distortion(device):

@@ -1,4 +1,4 @@
-"""Up to three layers that read one input, in three launches: factored.cu, matmul.cu and factored.cu again."""
+"""Up to three layers that read one input, in three launches: factored.cu, a product, and factored.cu again."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..factors import factor_order, left_factor
 from ..spec import TrellisLayer
-from . import cuda_matmul
+from . import cuda_matmul, cuda_tall
 from .nvrtc import C_TYPES, Gpu, Kernel, aligned, gpu_of, lasting, launch
 
 MOST_LAYERS = 3
@@ -74,8 +74,12 @@ def _transform(
     row_scales: Tensor,
     prologue: Prologue | None = None,
     sums: tuple[Tensor | None, Tensor | None] = (None, None),
+    chunked: bool = False,
 ) -> None:
-    """`offsets` are where each layer's first row starts in x and in `out`, and `sums` the residual and the total."""
+    """`offsets` are where each layer's first row starts in x and in `out`, and `sums` the residual and the total.
+
+    `chunked` leaves the result as tall.cu reads it.
+    """
     rows, device, parts = len(x), x.device, list[Any]()
     for i, ((source, target), own, extra) in enumerate(zip(offsets, scales, extras, strict=True)):
         places = x.data_ptr() + source * x.itemsize, out.data_ptr() + target * out.itemsize
@@ -88,7 +92,8 @@ def _transform(
         (rows * len(scales), -(-tiles // 4) if few else 1),
     )
     parts += [0] * (7 * MOST_LAYERS - len(parts))
-    launch(kernel, device, grid, *sums, x.shape[-1] // 8, out.shape[-1] // 8, len(scales), *parts)
+    pitches = x.shape[-1] // 8, 8 if chunked else out.shape[-1] // 8
+    launch(kernel, device, grid, *sums, *pitches, len(scales), 8 * rows * chunked, *parts)
 
 
 def run(
@@ -111,11 +116,14 @@ def run(
     )
     total = x if residual is None else torch.empty_like(x)
     offsets = [(0, i * rows * n) for i in range(count)]
-    _transform(x, rotated, offsets, SUs, [norm] * count, row_scales, prologue, (residual, total))
+    tall = cuda_tall.choose(rows, specs, tables[0])
+    _transform(x, rotated, offsets, SUs, [norm] * count, row_scales, prologue, (residual, total), tall is not None)
 
     starts = [0, *itertools.accumulate(spec.out_features for spec in specs)]
     matrices = list(zip(bits, tables, specs, strict=True))
-    if rows <= cuda_matmul.MOST_ROWS:
+    if tall is not None:
+        product = cuda_tall.matmul(tall, rotated, matrices)
+    elif rows <= cuda_matmul.MOST_ROWS:
         product = cuda_matmul.matmul(rotated, matrices, torch.float32, settled=True)
     else:
         product = rotated.new_empty(rows, starts[-1])

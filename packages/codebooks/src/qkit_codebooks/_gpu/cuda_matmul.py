@@ -12,7 +12,7 @@ from ..spec import MatrixSpec
 from .nvrtc import C_TYPES, Gpu, Kernel, aligned, gpu_of, launch, usable
 
 MOST_ROWS = 96  # each pass over 32 rows decodes the matrix again; past this, decoding it once for cuBLAS is faster
-_TABLE_BYTES = 512 * 128
+TABLE_BYTES = 512 * 128
 _WARPS, _STAGES = 16, 3  # on an H200, 32 warps and 4 or 6 stages were slower
 
 
@@ -24,7 +24,7 @@ def covers(spec: MatrixSpec, tlut: Tensor | None) -> bool:
     return hashed and fits and tlut is not None and tlut.dtype in C_TYPES and usable(tlut.device)
 
 
-def _code_defines(code: Code, entry: torch.dtype, half: torch.dtype) -> dict[str, int | str]:
+def code_defines(code: Code, entry: torch.dtype, half: torch.dtype) -> dict[str, int | str]:
     return {
         "L": code.L,
         "K": code.K,
@@ -58,7 +58,7 @@ def plan_matmul(
     warps, octets = (_WARPS, octets) if gpu.shared_bytes >= 160 << 10 else (8, min(octets, 2))
 
     def shared_bytes(strips: int, stages: int) -> int:
-        rings = _TABLE_BYTES + warps * stages * (strips * 128 * code.K + octets * 512)
+        rings = TABLE_BYTES + warps * stages * (strips * 128 * code.K + octets * 512)
         return max(rings, 4 * warps * 8 * octets * (32 * strips + 4))
 
     # A processor runs its blocks one after another, and starting one costs about as much as half a strip.
@@ -67,7 +67,7 @@ def plan_matmul(
     stages = max(s for s in range(2, _STAGES + 1) if s == 2 or shared_bytes(strips, s) <= gpu.shared_bytes)
     tiling = {"WARPS": warps, "STRIPS": strips, "OCTETS": octets, "STAGES": stages, "SETTLED": int(settled)}
     kind = {"GROUPED": 1} if bands else {"JOINT": 1} if len(downs) > 1 else {}
-    defines = _code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]} | kind
+    defines = code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]} | kind
     size = shared_bytes(strips, stages)
     return Kernel(("fragments", "matmul"), tuple(defines.items()), 32 * warps, size, gpu.overlaps_launches)
 
@@ -111,8 +111,8 @@ def grouped_matmul(kernel: Kernel, x: Tensor, trellis: Tensor, tlut: Tensor, ban
 
 @functools.cache
 def plan_decode(code: Code, entry: torch.dtype, half: torch.dtype) -> Kernel:
-    defines = _code_defines(code, entry, half) | {"WARPS": _WARPS}
-    return Kernel(("fragments", "decode"), tuple(defines.items()), 32 * _WARPS, _TABLE_BYTES + _WARPS * 2560)
+    defines = code_defines(code, entry, half) | {"WARPS": _WARPS}
+    return Kernel(("fragments", "decode"), tuple(defines.items()), 32 * _WARPS, TABLE_BYTES + _WARPS * 2560)
 
 
 def decode(trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:

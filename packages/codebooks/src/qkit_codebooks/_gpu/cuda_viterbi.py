@@ -45,5 +45,5 @@ def viterbi(x: Tensor, values: Tensor, L: int, k: int, overlap: Tensor | None, s
     split, quads = max(4 * kernel.threads // overlaps, 1), min(overlaps // 4, kernel.threads)
     arranged = values.view((1 << k) // split, split, -1, quads, 4 * V).permute(2, 0, 3, 1, 4)
     history = x.new_empty(blocks, steps, overlaps, seqs)
-    launch(kernel, x.device, (blocks, 1), values, aligned(arranged), x, overlap, states, history, rows, steps)
+    launch(kernel, x.device, (blocks, 1), aligned(arranged), x, overlap, states, history, rows, steps)
     return True

@@ -71,23 +71,25 @@ __device__ __forceinline__ u32 word_with(const LaneBits& bits, int& low, int cou
   return __funnelshift_r(bits.word[w], bits.word[w + 1 < K ? w + 1 : w], 16);
 }
 
-// a[2 * j + i] becomes the fragment of the tile in row i and column j of the group.
-__device__ __forceinline__ void decode_group(const LaneBits& own, u32 (&a)[4][4]) {
-  const int lane = threadIdx.x % 32;
-  // The next lane's first 16 bits of each tile, or 8 where that is enough. A shuffle costs as much as a lookup.
-  constexpr bool NARROW = L - K * V <= 8;
-  u32 heads[2];
+// Decodes a lane's part of a group. Tile 2 * j + i is the one in row i and column j.
+struct Group {
+  static constexpr bool NARROW = L - K * V <= 8;
+  const LaneBits own;
+  u32 heads[2];  // the next lane's first 16 bits of each tile, or 8 where that is enough
+
+  __device__ __forceinline__ explicit Group(const LaneBits& bits) : own(bits) {
 #pragma unroll
-  for (int j = 0; j < 2; ++j) {
-    int even = 8 * K * (2 * j + 1) - 16, odd = even + 8 * K;
-    const u32 first = word_with(own, even, 16), second = word_with(own, odd, 16);
-    heads[j] = K == 2 ? own.word[j] : __byte_perm(first, second, 0x5410 + 0x0011 * (even / 8) + 0x1100 * (odd / 8));
+    for (int j = 0; j < 2; ++j) {
+      int even = 8 * K * (2 * j + 1) - 16, odd = even + 8 * K;
+      const u32 first = word_with(own, even, 16), second = word_with(own, odd, 16);
+      heads[j] = K == 2 ? own.word[j] : __byte_perm(first, second, 0x5410 + 0x0011 * (even / 8) + 0x1100 * (odd / 8));
+    }
+    if (NARROW) heads[0] = __byte_perm(heads[0], heads[1], 0x7531);  // a shuffle costs as much as a lookup
+#pragma unroll
+    for (int j = 0; j < (NARROW ? 1 : 2); ++j) heads[j] = __shfl_sync(~0u, heads[j], threadIdx.x % 32 + 1);
   }
-  if (NARROW) heads[0] = __byte_perm(heads[0], heads[1], 0x7531);
-#pragma unroll
-  for (int j = 0; j < (NARROW ? 1 : 2); ++j) heads[j] = __shfl_sync(~0u, heads[j], lane + 1);
-#pragma unroll
-  for (int tile = 0; tile < 4; ++tile) {
+
+  __device__ __forceinline__ void decode(int tile, u32 (&a)[4]) const {
     // This lane's last 16 bits, then the next lane's first 16.
     int last = 8 * K * tile;
     const u32 tail = word_with(own, last, 16), head = NARROW ? 0x11 * tile : 0x10 + 0x22 * (tile % 2);
@@ -99,10 +101,16 @@ __device__ __forceinline__ void decode_group(const LaneBits& own, u32 (&a)[4][4]
       const bool inside = at >= 0;
       at += inside ? 8 * K * tile : 16;
       const u32 word = inside ? word_with(own, at, L) : seam;
-      values[step] = look_up(state_at(word, at), 4 * lane);
+      values[step] = look_up(state_at(word, at), 4 * (threadIdx.x % 32));
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      a[tile][i] = V == 2 ? values[i] : __byte_perm(values[2 * i / V], values[(2 * i + 1) / V], 0x5410);
+      a[i] = V == 2 ? values[i] : __byte_perm(values[2 * i / V], values[(2 * i + 1) / V], 0x5410);
   }
+};
+
+__device__ __forceinline__ void decode_group(const LaneBits& bits, u32 (&a)[4][4]) {
+  const Group group(bits);
+#pragma unroll
+  for (int tile = 0; tile < 4; ++tile) group.decode(tile, a[tile]);
 }

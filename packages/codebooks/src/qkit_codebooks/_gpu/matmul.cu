@@ -16,11 +16,6 @@
 
 constexpr int THREADS = 32 * WARPS, X_OFFSET = STRIPS * GROUP_BYTES, STAGE_BYTES = X_OFFSET + OCTETS * 512;
 
-__device__ __forceinline__ void copy_async(u32 to, const void* from, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
-               "l"(from), "r"(int(wanted))
-               : "memory");
-}
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Where 16-byte piece `piece` of x's row `row` lies in a stage. The XOR keeps ldmatrix free of bank conflicts.

@@ -51,6 +51,7 @@ class Kernel:
     threads: int
     shared_bytes: int
     starts_early: bool = False
+    this_arch_only: bool = False  # it uses instructions that later architectures dropped
 
     def __hash__(self) -> int:
         return self._hash
@@ -100,7 +101,8 @@ def build(kernel: Kernel, arch: int) -> bytes:
     """The kernel's machine code. Needs no GPU. A cached file that fails its checksum is built again."""
     from cuda.bindings import nvrtc
 
-    source, options = kernel.source(), [f"--gpu-architecture=sm_{arch}".encode(), b"--std=c++17"]
+    target = f"sm_{arch}{'a' * kernel.this_arch_only}"
+    source, options = kernel.source(), [f"--gpu-architecture={target}".encode(), b"--std=c++17"]
     name = hashlib.sha256(repr((source, options, _checked(nvrtc.nvrtcVersion()))).encode()).hexdigest()
     path = _cache_folder() / f"{kernel.files[-1]}-{name[:32]}.cubin"
     with contextlib.suppress(OSError):
@@ -136,7 +138,8 @@ def usable(device: torch.device) -> bool:
 
 
 @functools.cache
-def _function(kernel: Kernel, device: torch.device) -> Any:
+def load(kernel: Kernel, device: torch.device) -> Any:
+    """The function and its context. The device must be the current one."""
     from cuda.bindings import driver
 
     context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
@@ -174,7 +177,7 @@ def launch(kernel: Kernel, device: torch.device, grid: tuple[int, int], *argumen
     block[:count] = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
     block[count:] = list(range(start, start + 8 * count, 8))
     with contextlib.nullcontext() if torch._C._cuda_getDevice() == device.index else torch.cuda.device(device):
-        function, context = _function(kernel, device)
+        function, context = load(kernel, device)
         _checked(driver.cuCtxSetCurrent(context))  # a thread that has made no runtime call yet has none
         config = _launch_config(kernel, grid, torch._C._cuda_getCurrentRawStream(device.index))
         _checked(driver.cuLaunchKernelEx(config, function, start + 8 * count, 0))

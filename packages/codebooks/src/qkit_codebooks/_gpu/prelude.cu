@@ -11,7 +11,7 @@ struct bf16 {
 using f32 = float;
 #define kInfinity __int_as_float(0x7F800000)
 
-extern __shared__ __align__(128) unsigned char shared_memory[];
+extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 template <class A, class B>
 constexpr bool same_type = false;
@@ -36,6 +36,24 @@ __device__ __forceinline__ T narrow(float x) {
   else
     y = x;
   return y;
+}
+
+// Two at a time: a lone conversion to bfloat16 runs on a slow pipe.
+template <class T>
+__device__ __forceinline__ u32 pair_of(float low, float high) {
+  u32 pair;
+  if constexpr (same_type<T, f16>)
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+// 16 bytes to shared memory, in the background.
+__device__ __forceinline__ void copy_async(u32 to, const void* from, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+               "l"(from), "r"(int(wanted))
+               : "memory");
 }
 
 // c[0 ... 3] += a b, for 16 x 16 and 16 x 8 fragments of type T.

@@ -39,6 +39,12 @@ __device__ __forceinline__ int warp_choice(float cost, int index) {
   return __reduce_min_sync(~0u, __float_as_int(cost) == best ? index : 0x7FFFFFFF);
 }
 
+// The overlap that state branch * G + j comes from.
+__device__ __forceinline__ u32 predecessor(u32 branch, u32 j) {
+  if constexpr (G >= BRANCHES) return branch * (G / BRANCHES) + j / BRANCHES;  // the same, in constant steps
+  return (branch * G + j) / BRANCHES;
+}
+
 // The least costs of one quad of overlaps after a step, but for the |x|^2 that `best` already holds.
 __device__ __forceinline__ void advance(const Quad* near, const Quad* far, const Costs* best,
                                         const float (&slope)[SEQS][V], int round, Costs (&out)[4]) {
@@ -53,7 +59,7 @@ __device__ __forceinline__ void advance(const Quad* near, const Quad* far, const
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
       const Quad codes = table[u * THREADS];
-      const Costs before = best[(((trip + u) * SPLIT + lane_branch) * G + 4 * quad) >> STEP_BITS];
+      const Costs before = best[predecessor((trip + u) * SPLIT + lane_branch, 4 * quad)];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float c[V], norm = 0;
@@ -76,17 +82,22 @@ __device__ __forceinline__ void advance(const Quad* near, const Quad* far, const
 }
 
 // One warp follows sequence q back from overlap j.
-__device__ __forceinline__ void trace_back(const Value* values, const float* x, const Costs* history, int q, int j,
-                                           int steps, int* states) {
+__device__ __forceinline__ void trace_back(const Quad* near, const Quad* far, const float* x, const Costs* history,
+                                           int q, u32 j, int steps, int* states) {
   for (int t = steps - 1; t >= 0; --t) {
     float lowest = kInfinity;
     int choice = j;
+    const u32 owner = j / 4 * SPLIT;  // counting on through the rounds
 #pragma unroll 8
-    for (int d = threadIdx.x % 32; d < BRANCHES; d += 32) {
-      const int s = d * G + j;
-      float cost = history[i64(t) * G + (s >> STEP_BITS)].of[q];
+    for (u32 d = threadIdx.x % 32; d < BRANCHES; d += 32) {
+      const u32 s = d * G + j, row = owner / THREADS * TRIPS + d / SPLIT;
+      const Value* c = (row < RESIDENT ? near : far)[row * THREADS + owner % THREADS + d % SPLIT].c[j % 4];
+      const float* before = history[i64(t) * G + predecessor(d, j)].of + q;
+      // Here every overlap has the same predecessors, so those of an earlier step are known.
+      if (G <= BRANCHES && t >= 4) asm volatile("prefetch.global.L2 [%0];" ::"l"(before - 4 * G * SEQS));
+      float cost = *before;
       for (int v = 0; v < V; ++v) {
-        const float gap = widen(values[s * V + v]) - x[t * V + v];
+        const float gap = widen(c[v]) - x[t * V + v];
         cost += gap * gap;
       }
       if (cost < lowest) lowest = cost, choice = s;
@@ -100,8 +111,8 @@ __device__ __forceinline__ void trace_back(const Value* values, const float* x, 
 // `arranged` is the table as [ROUNDS][TRIPS][THREADS] quads. At L = 16 it is larger than shared memory, and L2 alone
 // cannot feed the loop, so its first RESIDENT rows stay in shared memory.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    viterbi(const Value* __restrict__ values, const Quad* __restrict__ arranged, const float* __restrict__ x,
-            const int* __restrict__ overlap, int* __restrict__ states, Costs* history, i64 rows, i64 steps) {
+    viterbi(const Quad* __restrict__ arranged, const float* __restrict__ x, const int* __restrict__ overlap,
+            int* __restrict__ states, Costs* history, i64 rows, i64 steps) {
   Costs* best = reinterpret_cast<Costs*>(shared_memory);
   Quad* resident = reinterpret_cast<Quad*>(best + G);
   for (int i = threadIdx.x; i < RESIDENT * THREADS; i += THREADS) resident[i] = arranged[i];
@@ -150,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
           if (best[j].of[q] < lowest) lowest = best[j].of[q], end = j;
         end = warp_choice(lowest, end);
       }
-      trace_back(values, x + (first + q) * steps * V, history, q, end, steps, states + (first + q) * steps);
+      trace_back(resident, arranged, x + (first + q) * steps * V, history, q, end, steps, states + (first + q) * steps);
     }
   }
 }
