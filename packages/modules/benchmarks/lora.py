@@ -1,26 +1,22 @@
-"""An NF4 LoRA step beside that of bitsandbytes 0.50.2, which must be installed.
+"""An NF4 LoRA step beside that of bitsandbytes: forward, backward and optimizer, with rank 16 on every linear layer.
 
-python lora.py [cpu|cuda] [--threads N] [--warm]
-
-A step is forward, backward and optimizer, with rank 16 on every linear layer. The weights are random: SmolLM2-135M's
-shape in float32 on a CPU, and four blocks of Llama-2-7B's in bfloat16 on a GPU. Memory counts the tensors of the
-model and optimizer, and the most that a step adds. Exits with 1 if the results differ, or ours is slower or larger.
+The weights are random: SmolLM2-135M's shape in float32 on a CPU, and four blocks of Llama-2-7B's in bfloat16 on a GPU.
+Memory counts the tensors of the model and optimizer, and the most that a step adds.
 """
 
-import argparse
 import copy
-import statistics
-import sys
-import time
+import functools
 
-import bitsandbytes as bnb
 import peft
 import torch
 from qkit_blockwise.optim import AdamW8bit
-from qkit_modules import QkitConfig, quantize_model
+from qkit_modules import QkitConfig, QuantizedLinear, quantize_model
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from ._models import TINY
+
+NEEDS = ("peft",)
 SHAPES = {
     "cpu": {
         "hidden_size": 576,
@@ -37,10 +33,9 @@ BATCHES = {"cpu": [(1, 32), (1, 256)], "cuda": [(1, 256), (4, 1024)]}
 # Autocast; and checkpointing with each library's own AdamW8bit, in place of torch's AdamW for both.
 RECIPES = {"cpu": [(False, False), (False, True)], "cuda": [(False, False), (True, False), (True, True)]}
 TOLERANCES = {"cpu": (1e-5, 1e-3), "cuda": (2e-3, 0.1)}  # of the loss and of the gradients: float32, and bfloat16
-TIE = 0.98  # "no slower", less the spread between two timings of the same code
 
 
-def with_bitsandbytes(model):
+def with_bitsandbytes(bnb, model):
     for name, layer in list(model.model.named_modules()):
         if isinstance(layer, torch.nn.Linear):
             settings = {"compress_statistics": False, "quant_type": "nf4"}
@@ -55,23 +50,31 @@ def trainable(model):
     return [p for p in model.parameters() if p.requires_grad]
 
 
-def build(device):
-    """Ours and theirs, with the same weights and the same random adapters."""
+def dequantized(model):
+    model = quantize_model(model, QkitConfig("nf4"))
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, QuantizedLinear):
+            plain = torch.nn.Linear(layer.in_features, layer.out_features, False, "meta")
+            plain.weight = torch.nn.Parameter(layer.dequantize().to(model.dtype))
+            model.set_submodule(name, plain)
+    return model
+
+
+def adapted(base, frugal):
+    """Every model gets the same random adapters."""
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear")).train()
     torch.manual_seed(0)
-    with torch.device(device):
-        dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        dense = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPES[device], use_cache=False), dtype=dtype)
-    bases = quantize_model(copy.deepcopy(dense), QkitConfig("nf4", effort="fast")), with_bitsandbytes(dense)
-    models = [peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear")).train() for base in bases]
-    for ours, theirs in zip(*map(trainable, models), strict=True):
-        theirs.data.copy_(ours.data.normal_(std=0.02))
-    return models
+    for parameter in trainable(model):
+        parameter.data.normal_(std=0.02)
+    if frugal:
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    return model
 
 
 class Run:
     def __init__(self, model, optimizer, tokens, autocast):
         self.model, self.tokens, self.autocast, self.device = model, tokens, autocast, tokens.device.type
-        self.optimizer = optimizer(trainable(model), lr=1e-12)  # so that the adapters stay equal from row to row
+        self.optimizer = optimizer(trainable(model), lr=1e-12)  # so that the adapters stay equal
 
     def step(self, look=False):
         with torch.autocast(self.device, torch.bfloat16, enabled=self.autocast):
@@ -81,18 +84,6 @@ class Run:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return seen
-
-    def seconds(self):
-        if self.device == "cpu":  # with one thread, the process's own time, which other work disturbs less
-            clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
-            start = clock()
-            self.step()
-            return clock() - start
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        self.step()
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
 
     def peak_bytes(self):
         held = tree_leaves([self.model.state_dict(), list(self.optimizer.state.values())])
@@ -111,49 +102,43 @@ class Run:
         return int(torch.tensor([size for _, size in changes]).cumsum(0).max())
 
 
-def compare(label, runs, device):
-    """Prints a row, and says whether it meets the targets."""
-    results = zip(*(run.step(look=True) for run in runs), strict=True)
-    errors = [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in results]
-    same = all(error < most for error, most in zip(errors, TOLERANCES[device], strict=True))
-    # They take turns, so that a change of load or clock rate falls on both.
-    times = zip(*([run.seconds() for run in runs] for _ in range(3 if device == "cpu" else 9)), strict=True)
-    (ours, theirs), (our_peak, their_peak) = map(statistics.median, times), (run.peak_bytes() for run in runs)
-    faults = {"DIFFERENT": not same, "SLOWER": theirs / ours < TIE, "LARGER": our_peak > their_peak}
-    print(
-        f"| {label} | {errors[0]:.0e} / {errors[1]:.0e} | {1e3 * ours:.1f} / {1e3 * theirs:.1f} | {theirs / ours:.2f} "
-        f"| {our_peak / 1e6:.0f} / {their_peak / 1e6:.0f} |",
-        *(name for name, found in faults.items() if found),
-        flush=True,
-    )
-    return not any(faults.values())
+def setup(dense, shape, autocast, frugal):
+    tokens = torch.randint(dense().config.vocab_size, shape, device=dense().device)
+
+    def run_of(pack, eight_bit):
+        model = adapted(pack(copy.deepcopy(dense())), frugal)
+        return Run(model, eight_bit if frugal else torch.optim.AdamW, tokens, autocast)
+
+    want = run_of(dequantized, AdamW8bit).step(look=True)
+
+    def contender(run):
+        def check(_):
+            return list(zip(run.step(look=True), want, TOLERANCES[run.device], strict=True))
+
+        return {"run": run.step, "check": check, "figures": lambda: {"peak MB": run.peak_bytes() / 1e6}}
+
+    def theirs(bnb):
+        return contender(run_of(functools.partial(with_bitsandbytes, bnb), bnb.optim.AdamW8bit))
+
+    ours = contender(run_of(lambda model: quantize_model(model, QkitConfig("nf4")), AdamW8bit))
+    return {"ours": ours, "check": ours["check"], "peers": {"bitsandbytes": theirs}}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("device", nargs="?", choices=SHAPES, default="cpu")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--warm", action="store_true", help="only fill the caches of compiled kernels")
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    device, met = options.device, []
-    models = build(device)
-    print(torch.cuda.get_device_name() if device == "cuda" else f"CPU, {options.threads} threads", torch.__version__)
-    print("| Tokens | Recipe | Loss / gradients differ by | ms, ours / theirs | Speed-up | Peak MB, ours / theirs |")
-    for autocast, frugal in RECIPES[device]:
-        for model in models if frugal else ():
-            (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
-        optimizers = (AdamW8bit, bnb.optim.AdamW8bit) if frugal else (torch.optim.AdamW,) * 2
-        recipe = "autocast, " * autocast + ("checkpointing, AdamW8bit" if frugal else "torch's AdamW")
-        for shape in BATCHES[device]:
-            tokens = torch.randint(SHAPES[device]["vocab_size"], shape, device=device)
-            runs = [Run(*each, tokens, autocast) for each in zip(models, optimizers, strict=True)]
-            if options.warm:
-                runs[0].step()
-            else:
-                met.append(compare(f"{shape[0]} × {shape[1]} | {recipe}", runs, device))
-    sys.exit(not all(met))
+def cases(device, quick):
+    @functools.cache
+    def dense():
+        config = LlamaConfig(**TINY | {"num_hidden_layers": 1} if quick else SHAPES[device.type], use_cache=False)
+        with device:
+            return AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32 if device.type == "cpu" else torch.bfloat16
+            )
 
-
-if __name__ == "__main__":
-    main()
+    for autocast, frugal in RECIPES[device.type]:
+        for shape in [(1, 8)] if quick else BATCHES[device.type]:
+            yield {
+                "name": "autocast, " * autocast + ("checkpointing, AdamW8bit" if frugal else "torch's AdamW"),
+                "params": {"tokens": shape[0] * shape[1]},
+                "setup": functools.partial(setup, dense, shape, autocast, frugal),
+                "items": (shape[0] * shape[1], "tokens"),
+                "eager": True,
+            }

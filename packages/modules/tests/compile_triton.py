@@ -1,4 +1,4 @@
-"""Compiles what each step would launch, for sm_80 and sm_90. A process of its own, since the interpreter must be off."""
+"""Compiles what each step would launch, for sm_80 and sm_90. A process of its own: the interpreter must be off."""
 
 import torch
 import triton

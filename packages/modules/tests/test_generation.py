@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import types
+import weakref
 
 import pytest
 import qkit_modules
@@ -11,7 +12,7 @@ from qkit_modules import Decoder, QkitConfig, TrellisFormat, quantize_model
 from qkit_modules.decoding import Transformer
 from qkit_modules.models import families, generation
 from qkit_modules.models.static import StaticModel, takes_static_cache
-from tiny import rel, tiny_model, tiny_tokenizer
+from tiny import tiny_model, tiny_tokenizer
 from torch import nn
 
 PROMPTS = torch.randint(256, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -99,9 +100,12 @@ def test_joined_layers_are_held_once_and_still_save(device, tmp_path):
 
     model = model_of("qwen2", device, "nf4")
     size, first = sum(held().values()), Decoder(model)
+    old = weakref.ref(model.model.layers[0].self_attn.k_proj.weight.untyped_storage())
+    assert old() is not None
     tokens = first.generate(PROMPTS.to(device), max_new_tokens=4)
     storages = held()
     assert sum(storages.values()) == size
+    assert old() is None
     assert first._engine.blocks[0].qkv.products[0].keywords["tensors"]["weight"].data_ptr() in storages
     assert torch.equal(Decoder(model).generate(PROMPTS.to(device), max_new_tokens=4), tokens)
     assert held() == storages
@@ -125,7 +129,7 @@ def test_it_follows_changes_to_the_model(device):
 
 
 def test_adapters_can_be_switched(device):
-    peft = pytest.importorskip("peft")
+    peft = pytest.importorskip("peft", "0.22")
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     decoder = Decoder(model := peft.get_peft_model(model_of("llama", device, "nf4"), config).eval())
     assert logit_errors(decoder).max() < 2e-5

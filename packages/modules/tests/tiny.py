@@ -61,7 +61,9 @@ def tiny_tokenizer():
 
 def tiny_model(kind, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_USUAL | ARCHITECTURES.get(kind, {}) | changes))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(kind, **_USUAL | ARCHITECTURES.get(kind, {}) | changes)
+    )
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.05)

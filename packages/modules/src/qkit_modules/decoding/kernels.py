@@ -12,7 +12,7 @@ from . import triton_attention, triton_steps
 from .parts import Attention, Cache
 
 # Keys in a tile, warps and stages, for 16-bit heads up to 128 wide. The prefill's tiles are of ROWS tokens.
-DECODE, PREFILL, ROWS = (64, 4, 3), (64, 4, 3), 64
+DECODE, PREFILL, ROWS = (64, 4, 2), (64, 4, 3), 64
 PROGRAMS_PER_PROCESSOR = 2
 
 

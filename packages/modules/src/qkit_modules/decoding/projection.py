@@ -21,6 +21,8 @@ def _is_known(layer: nn.Module) -> bool:
 
 def _operands(layer: Any) -> Operands:
     if isinstance(layer, QuantizedLinear):
+        # A view keeps its base, and so its old memory, even once `_adjoined` has moved it.
+        layer._buffers.update({name: t.data for name, t in layer._buffers.items() if t is not None and t._is_view()})
         return Operands(layer.format, layer.tensors(), layer.bias)
     return Operands(DenseFormat(*layer.weight.shape), {"weight": layer.weight}, layer.bias)
 

@@ -72,7 +72,8 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
             raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
-        self.model, self._lock = model, threading.Lock()
+        self.model: Any = model
+        self._lock = threading.Lock()
         self._seen: list[Any] = []
         self._engine: Any = None
         self._kept: tuple[int, int, Any, Replayed] | None = None  # the batch, the capacity, the cache and the step

@@ -74,14 +74,16 @@ class LoraLinear(lora.Linear):
         names = self.active_adapters
         if args or kwargs or len(names) != 1 or self.merged or self.disable_adapters or torch.compiler.is_compiling():
             return super().forward(x, *args, **kwargs)
-        (name,), base = names, self.base_layer
-        if name not in parts["lora_A"] or self.lora_bias[name] or x.dim() < 2:
+        # By their dicts: `getattr` finds a submodule only after two misses.
+        (name,), base, downs = names, parts["base_layer"], parts["lora_A"]._modules
+        if name not in downs or self.lora_bias[name] or x.dim() < 2:
             return super().forward(x)
-        down, up, dropout, x = parts["lora_A"][name], parts["lora_B"][name], parts["lora_dropout"][name], autocast(x)
-        if not (_is_bare(base) and _is_bare(down) and _is_bare(up) and _may_multiply(x, down.weight)):
+        down, up, dropout = downs[name], parts["lora_B"]._modules[name], parts["lora_dropout"]._modules[name]
+        x, weight = autocast(x), down.weight
+        if not (_is_bare(base) and _is_bare(down) and _is_bare(up) and _may_multiply(x, weight)):
             return super().forward(x)
         rows = x.flatten(0, -2)
-        y, low = base(rows), F.linear(dropout(rows), down.weight.to(x.dtype))
+        y, low = base(rows), F.linear(dropout(rows), weight.to(x.dtype))
         add = y.addmm if y._is_view() else y.addmm_  # autograd would pay for changing a view with copies
         return add(low, up.weight.to(x.dtype).T, alpha=self.scaling[name]).view(*x.shape[:-1], self.out_features)
 

@@ -1,4 +1,4 @@
-"""Any other model's own forward pass, over a cache whose state is all in tensors, so that a CUDA graph can replay it."""
+"""Any other model's own forward pass, over a cache whose state is all in tensors, so a CUDA graph can replay it."""
 
 import inspect
 from typing import Any, NamedTuple
