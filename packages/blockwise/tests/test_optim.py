@@ -54,6 +54,17 @@ def test_a_resumed_run_equals_an_unbroken_one(family, bits):
     assert_same(saved["state"], kept["state"])
 
 
+def test_tables_are_held_once_and_saved_apart():
+    def addresses(states):
+        return {state[key].data_ptr() for state in states for key in ("qmap1", "qmap2")}
+
+    optimizer = train(optim.AdamW8bit(parameters((4096,), (5000,), (4100,))), 1)
+    saved = optimizer.state_dict()
+    assert len(addresses(state["__bnb_optimizer_quant_state__"] for state in saved["state"].values())) == 6
+    optimizer.load_state_dict(saved)
+    assert len(addresses(optimizer.state.values())) == 2
+
+
 def test_groups_have_their_own_widths_and_settings():
     ps, (alone,) = parameters((4096,), (4096,), (10,), (10,)), parameters((4096,))
     groups = [{"params": ps[:1], "optim_bits": 32, "momentum": 0.5}, {"params": ps[1:3]}]

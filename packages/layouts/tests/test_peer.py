@@ -1,4 +1,4 @@
-"""triton_kernels, as a black box, where it is installed. peer.py says where to find it."""
+"""triton_kernels, as a black box, where it is installed. benchmarks/_peer.py says where to find it."""
 
 import pytest
 import qkit_layouts as ql
@@ -11,7 +11,7 @@ def peer(gpu):
     pytest.importorskip("triton_kernels.matmul_ogs")
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("its swizzled matmul needs a Hopper GPU")
-    return pytest.importorskip("peer")
+    return pytest.importorskip("qkit_layouts.benchmarks._peer")
 
 
 @pytest.mark.parametrize(("rows", "warps"), [(3, 4), (300, 8)])

@@ -14,6 +14,7 @@ from ._quant_state import QuantState
 from ._quantize import coded_4bit
 
 _INDICES = (torch.int32, torch.int64)
+_STATES: tuple[type, ...] = (QuantState,)  # any other may compute its attributes
 
 
 def _empty_product(
@@ -129,58 +130,95 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 torch.library.register_autograd(product, _backward, setup_context=_keep)
 
 
+def _is_plain(x: Tensor, bias: Tensor | None, w: Coded, transposed: bool) -> bool:
+    """Whether a kernel can take a dense product as it is, and nothing else needs to see it. False for a faulty one.
+
+    On a small layer the general path's checks take longer than the kernel. These are the same rules with no wording.
+    """
+    codes, table, absmax, nested_absmax, nested_table, offset, shape, blocksize, nested_blocksize, _ = w
+    if x is None or not unobserved(x, bias, *w[:6]) or shape is None or len(shape) != 2:
+        return False
+    (N, K), device, dtype, sizes = shape, x.device, x.dtype, x.shape
+    if not (type(N) is type(K) is type(blocksize) is int and N > 0 and K > 0 and blocksize in BLOCKSIZES_4BIT):
+        return False
+    if not (sizes and sizes[-1] == (N if transposed else K) and dtype in FLOATS and (count := x.numel())):
+        return False
+    blocks, single = -(-N * K // blocksize), torch.float32
+    wanted: list[Any] = [(x, dtype, count), (codes, torch.uint8, (N * K + 1) // 2), (table, single, 16)]
+    if nested_absmax is nested_table is offset is None:
+        wanted.append((absmax, single, blocks))
+    elif type(nested_blocksize) is int and nested_blocksize > 0:
+        wanted += (absmax, torch.uint8, blocks), (nested_absmax, single, -(-blocks // nested_blocksize))
+        wanted += (nested_table, single, 256), (offset, single, 1)
+    else:
+        return False
+    if bias is not None:
+        wanted.append((bias if bias.dim() == 1 else None, dtype, K if transposed else N))
+    for tensor, its_dtype, count in wanted:
+        if tensor is None or tensor.dtype is not its_dtype or tensor.numel() != count or tensor.device != device:
+            return False
+        if tensor.layout is not torch.strided or not tensor.is_contiguous():
+            return False
+    if table.requires_grad or absmax.requires_grad:
+        return False
+    kind = device.type  # autocast would lower the precision of the products inside, unless x has its dtype already
+    return kind in FORMS and not (
+        torch.is_autocast_enabled(kind) and (kind == "cpu" or dtype is not torch.get_autocast_dtype(kind))
+    )
+
+
 class _EagerProduct(torch.autograd.Function):
     """The op's own gradient. A registered op spends three times as long on its sixteen arguments."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, rest: tuple[Any, ...], plain: Coded | None) -> Tensor:
         _keep(ctx, (x, bias, *rest), None)
-        return KERNELS["matmul_4bit"](x, bias, *rest)
+        return _kernel(x, bias, rest, plain)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, *grads)[:3]
+        return _backward(ctx, *grads)[:4]
+
+
+def _kernel(x: Tensor, bias: Tensor | None, rest: tuple[Any, ...], plain: Coded | None) -> Tensor:
+    if plain is None:
+        return KERNELS["matmul_4bit"](x, bias, *rest)
+    return FORMS[x.device.type]().matmul_4bit(x, plain, bias, rest[3])
+
+
+def _eagerly(x: Tensor, bias: Tensor | None, rest: tuple[Any, ...], plain: Coded | None) -> Tensor:
+    """`plain` is the weight, if the call `_is_plain`."""
+    if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
+        return _EagerProduct.apply(x, bias, rest, plain)
+    return _kernel(x, bias, rest, plain)
 
 
 def _run(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     """`product`, past the dispatcher where that changes nothing."""
-    counts, gather, _, _, codes, _, absmax = rest[:7]
-    if not unobserved(x, bias, counts, gather, codes, absmax):
-        return product(x, bias, *rest)
-    if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
-        return _EagerProduct.apply(x, bias, rest)
-    return KERNELS["matmul_4bit"](x, bias, *rest)
+    counts, gather, _, transposed, codes, _, absmax = rest[:7]
+    if counts is gather is None and _is_plain(x, bias, w := Coded(*rest[4:]), transposed):
+        return _eagerly(x, bias, rest, w)
+    if unobserved(x, bias, counts, gather, codes, absmax):
+        return _eagerly(x, bias, rest, None)
+    return product(x, bias, *rest)
 
 
 def _at_once(A: Any, B: Any, state: Any, bias: Any, low_first: bool) -> Tensor | None:
-    """The product for a decoding step's call, or None for any other, faulty ones included.
-
-    On a small layer the general path's checks take longer than the kernel. These are the same rules with no wording.
-    """
-    if type(state) is not QuantState or state.state2 is not None or state.offset is not None:
+    """The product for the usual call, or None for any other."""
+    if type(state) not in _STATES:
         return None
-    table, absmax, shape, blocksize = state.code, state.absmax, state.shape, state.blocksize
-    if A is None or B is None or table is None or absmax is None or not unobserved(A, B, table, absmax, bias):
+    if (inner := state.state2) is None:
+        nested, nested_blocksize = (None, None, state.offset), 256
+    elif type(inner) in _STATES and inner.state2 is None and state.offset is not None:
+        nested, nested_blocksize = (inner.absmax, inner.code, state.offset), inner.blocksize
+    else:
         return None
-    device, dtype, sizes = A.device, A.dtype, A.shape
-    if shape is None or len(shape) != 2 or type(blocksize) is not int or blocksize not in BLOCKSIZES_4BIT:
+    w = Coded(B, state.code, state.absmax, *nested, state.shape, state.blocksize, nested_blocksize, low_first)
+    if not _is_plain(A, bias, w, False):
         return None
-    (N, K), kind = shape, device.type
-    if not (type(N) is type(K) is int and N > 0 and sizes and sizes[-1] == K and dtype in FLOATS and A.numel()):
-        return None
-    wanted = [(A, dtype, A.numel()), (B, torch.uint8, (N * K + 1) // 2), (table, torch.float32, 16)]
-    wanted += [(absmax, torch.float32, -(-N * K // blocksize)), *([] if bias is None else [(bias, dtype, N)])]
-    for tensor, its_dtype, count in wanted:
-        if tensor.dtype is not its_dtype or tensor.numel() != count or tensor.layout is not torch.strided:
-            return None
-        if tensor.device != device or not tensor.is_contiguous() or (tensor.requires_grad and torch.is_grad_enabled()):
-            return None
-    if kind not in FORMS or torch.is_autocast_enabled(kind) or (bias is not None and bias.dim() != 1):
-        return None
-    w = Coded(B, table, absmax, None, None, None, shape, blocksize, 256, low_first)
-    if len(sizes) == 2:
-        return FORMS[kind]().matmul_4bit(A, w, bias, False)
-    return FORMS[kind]().matmul_4bit(A.view(-1, K), w, bias, False).view(*sizes[:-1], N)
+    if A.dim() == 2:
+        return _eagerly(A, bias, (None, None, 1, False, *w), w)
+    return _eagerly(A.view(-1, w.shape[1]), bias, (None, None, 1, False, *w), w).view(*A.shape[:-1], w.shape[0])
 
 
 def _multiply(

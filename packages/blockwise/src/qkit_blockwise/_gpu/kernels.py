@@ -30,10 +30,27 @@ _HOPPER_INT8 = {
 _TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
-def launch(kernel: Any, programs: int, warps: int, *arguments: Any, stages: int = 1) -> None:
+def launch(kernel: Any, programs: int, warps: int, *arguments: Any, stages: int = 1) -> Any:
     """On the first argument's device. The formats round each product and each sum, so nothing is fused unasked."""
     with torch.cuda.device_of(arguments[0]):
-        kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+        return kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(*key: Any) -> list[Any]:
+    return []
+
+
+def launch_again(kernel: Any, programs: int, warps: int, tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
+    """`launch`, for a call that every layer repeats. Triton takes longer to find its build than the kernel runs."""
+    index, addresses = tensors[0].get_device(), [t if t is None else t.data_ptr() for t in tensors]
+    if index < 0 or index != torch._C._cuda_getDevice() or math.gcd(16, *filter(None, addresses)) < 16:
+        launch(kernel, programs, warps, *tensors, *numbers)
+    elif known := _compiled(id(kernel), index, warps, numbers, *[t if t is None else t.dtype for t in tensors]):
+        head = torch._C._cuda_getCurrentRawStream(index), known[0].function, known[0].packed_metadata
+        known[0].run(programs, 1, 1, *head, None, None, None, *addresses, *numbers)  # no launch hooks
+    else:
+        known.append(launch(kernel, programs, warps, *tensors, *numbers))
 
 
 def _power_of_two(n: int) -> int:
@@ -76,11 +93,9 @@ def _layout(w: Coded) -> tuple[int, int, bool]:
 def decode(w: Coded, dtype: torch.dtype) -> Tensor:
     out = w.codes.new_empty(w.shape, dtype=dtype)
     (tile, warps), run = DECODE_TILE, math.gcd(w.blocksize, 256)
-    tile = min(tile, 512 * run)
-    sizes = w.size, w.codes.numel(), w.bits
-    launch(
-        triton_codes.decode_kernel, -(-w.size // tile), warps, *w.tensors, out, *sizes, *_layout(w), run, tile // run
-    )
+    tile, size = min(tile, 512 * run), out.numel()
+    numbers = size, w.codes.numel(), w.bits, *_layout(w), run, tile // run
+    launch_again(triton_codes.decode_kernel, -(-size // tile), warps, (*w[:6], out), numbers)
     return out
 
 
@@ -109,12 +124,12 @@ def _triton_matmul(
 
 
 def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
-    if not transposed and len(x) <= FUSED_ROWS and cuda_matmul.takes(x, w):
+    if not transposed and x.shape[0] <= FUSED_ROWS and cuda_matmul.takes(x, w):
         return cuda_matmul.matmul(x, w, bias, None, None, 1)
-    if not transposed and len(x) <= 2:
+    if not transposed and x.shape[0] <= 2:
         return _triton_matmul(x, w, bias, None, None, 1, False)
     weight = decode(w, x.dtype)
-    return F.linear(x, weight.T if transposed else weight, bias)
+    return x.mm(weight) if transposed and bias is None else F.linear(x, weight.T if transposed else weight, bias)
 
 
 def grouped_matmul_4bit(

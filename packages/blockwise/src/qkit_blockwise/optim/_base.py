@@ -112,10 +112,14 @@ class LowBitOptimizer(torch.optim.Optimizer):
         combine = functools.partial(_add_over_shards, first) if _state.is_sharded(first) else None
         return batch, part.contiguous, settings.max_unorm, combine
 
+    @functools.cached_property
+    def _tables(self) -> _state.Tables:
+        return {}
+
     def _fresh_state(self, p: Tensor, config: Group) -> dict[str, Any]:
         coded = config["optim_bits"] == 8 and p.numel() >= config["min_8bit_size"]
         start = config.get("initial_accumulator_value", 0)
-        return _state.fresh(p, RULES[self._name], coded, config["max_unorm"] > 0, start)
+        return _state.fresh(p, RULES[self._name], coded, config["max_unorm"] > 0, self._tables, start)
 
     def _works(self) -> Iterator[_Work]:
         """The checked work of a step. It changes no tensor and no state."""
@@ -180,7 +184,8 @@ class LowBitOptimizer(torch.optim.Optimizer):
                 groups.append(self._checked(group, running=True))
                 for p, index in zip(ours["params"], theirs["params"], strict=True):
                     if index in saved["state"]:
-                        states[p] = _state.restored(saved["state"][index], p, RULES[self._name], f"state[{index!r}]")
+                        own, label = saved["state"][index], f"state[{index!r}]"
+                        states[p] = _state.restored(own, p, RULES[self._name], self._tables, label)
             return saved | {"state": {}, "param_groups": groups}
 
         with (

@@ -15,6 +15,7 @@ from .._tables import builtin
 
 WRAPPER = "__bnb_optimizer_quant_state__"
 TABLES = {"qmap1": "signed", "qmap2": "unsigned"}
+Tables = dict[tuple[str, torch.device], Tensor]  # the copies that one optimizer's states share
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -69,14 +70,16 @@ def _zero_scales(p: Any, lead: tuple[int, ...]) -> Tensor:
     return _as_shard(_local(p).new_zeros(*lead, *mine, dtype=torch.float32), p, (*lead, *shape), placements)
 
 
-def fresh(p: Tensor, rule: int, coded: bool, clipped: bool, start: float = 0.0) -> dict[str, Any]:
+def fresh(p: Tensor, rule: int, coded: bool, clipped: bool, tables: Tables, start: float = 0.0) -> dict[str, Any]:
     """The state before the first step. Every value of `state1` is `start`."""
     state: dict[str, Any] = {"step": 0}
     for i, lead in enumerate([(2,), ()] if rule == ADEMAMIX else [(), ()] if rule == ADAM else [()], 1):
         state[f"state{i}"] = _zero_values(p, lead, torch.uint8 if coded else torch.float32)
         if coded:
             state[f"absmax{i}"] = _zero_scales(p, lead)
-            state[f"qmap{i}"] = builtin(TABLES[f"qmap{i}"], p.device).clone()
+            if (key := (TABLES[f"qmap{i}"], p.device)) not in tables:
+                tables[key] = builtin(*key).clone()
+            state[f"qmap{i}"] = tables[key]
     if start:  # code 255 is 1
         _local(state["absmax1" if coded else "state1"]).fill_(start)
     if start and coded:
@@ -108,15 +111,16 @@ def stored(state: Mapping[str, Any]) -> dict[str, Any]:
     inner = {
         key: value for key, value in state.items() if key[:-1] in ("state", "absmax", "qmap") or key == "unorm_vec"
     }
+    inner |= {key: inner[key].clone() for key in TABLES if key in inner}  # safetensors refuses shared tensors
     return {key: value for key, value in state.items() if key not in inner} | ({WRAPPER: inner} if inner else {})
 
 
-def restored(saved: Mapping[str, Any], p: Tensor, rule: int, label: str) -> dict[str, Any]:
+def restored(saved: Mapping[str, Any], p: Tensor, rule: int, tables: Tables, label: str) -> dict[str, Any]:
     """A checked copy of a stored state, on p's device. Its bit width is the one it was stored with."""
     saved = {**{key: value for key, value in saved.items() if key != WRAPPER}, **saved.get(WRAPPER, {})}
     if not saved:
         return {}
-    state = fresh(p, rule, getattr(saved.get("state1"), "dtype", None) == torch.uint8, "unorm_vec" in saved)
+    state = fresh(p, rule, getattr(saved.get("state1"), "dtype", None) == torch.uint8, "unorm_vec" in saved, tables)
     if "state2" in saved and "state2" not in state:
         raise ValueError(f"{label} must have one state for this optimizer, got state2 as well")
     for key, target in state.items():
