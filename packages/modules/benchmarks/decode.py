@@ -27,14 +27,21 @@ def generate(decoder, batch, prompt, new, **options):
 
 
 @torch.no_grad()
+def without_near_ties(model):
+    """Between random experts, rounding decides so many choices that transformers' bfloat16 misses its own float32."""
+    for name, bias in model.named_parameters():
+        if name.endswith("router.bias"):
+            bias[:4], bias[4:] = 0, -100
+    return model
+
+
+@torch.no_grad()
 def agreement(decoder, batch, prompt):
-    """The logits that it chose from, and those of transformers' own pass. In some rows a near tie changes an expert."""
+    """The logits that it chose from, and those of transformers' own pass."""
     seen = []
     text = generate(decoder, batch, prompt, 5, logits_processor=[lambda _, logits: seen.append(logits) or logits])
-    want = decoder.model(text[:, :-1], logits_to_keep=5).logits.flatten(0, 1).float()
-    got = torch.stack(seen, 1).flatten(0, 1)
-    typical = (got - want).norm(dim=1).median(0).indices
-    return got[typical], want[typical], 0.04  # bfloat16 rounds about thirty times on the way, on both sides
+    want = decoder.model(text[:, :-1], logits_to_keep=5).logits.float()
+    return torch.stack(seen, 1), want, 0.04  # bfloat16 rounds about thirty times on the way, on both sides
 
 
 def seconds(decoder, *job):
@@ -54,11 +61,11 @@ def measured(model, batch, prompt, new):
         torch.cuda.reset_peak_memory_stats()
     first = seconds(decoder, batch, prompt, 1)
     figures = {"seconds": max(seconds(decoder, batch, prompt, new + 1) - first, 1e-9) / new if new else first}
+    peak = torch.cuda.max_memory_allocated() / 1e6 if on_gpu else None  # before `state_dict` unswizzles its copies
     figures["weights MB"] = sum(tensor.nbytes for tensor in model.state_dict().values()) / 1e6
     if on_gpu:
         slots = batch * 256 * -(-(prompt + new) // 256)
         cache = 4 * slots * config.num_hidden_layers * config.num_key_value_heads * config.head_dim / 1e6
-        peak = torch.cuda.max_memory_allocated() / 1e6
         figures |= {"peak MB": peak, "over MB": peak - figures["weights MB"] - cache}
     return figures
 
@@ -68,7 +75,7 @@ def cases(device, quick):
 
     @functools.cache
     def checks(name, format):
-        decoder = Decoder(in_format(dense(name, device, quick, 2), format))
+        decoder = Decoder(in_format(without_near_ties(dense(name, device, quick, 2)), format))
         found = {job: agreement(decoder, *sizes[:2]) for job, sizes in jobs.items()}
         return {job: (got.cpu(), want.cpu(), tolerance) for job, (got, want, tolerance) in found.items()}
 

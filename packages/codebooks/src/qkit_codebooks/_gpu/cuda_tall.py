@@ -11,9 +11,9 @@ from ..spec import MatrixSpec
 from . import cuda_matmul
 from .nvrtc import Gpu, Kernel, gpu_of, launch, load
 
-FEWEST_ROWS, MOST_ROWS = 33, 8192
+FEWEST_ROWS, MOST_ROWS = 33, 4096  # past that, decoding once for cuBLAS is faster
 # The tokens of a tile, each with the µs that an H100's processor takes for 64 columns of it.
-TILINGS = {64: 0.3, 128: 0.45, 256: 0.75}
+TILINGS = {64: 0.36, 128: 0.42, 256: 0.7}
 
 
 def plan(code: Code, entry: torch.dtype, tokens: int, gpu: Gpu) -> Kernel:
@@ -46,7 +46,7 @@ def _tiles(rows: int, sizes: Sequence[int], tokens: int) -> int:
 def _fastest(rows: int, columns: int, sizes: tuple[int, ...], processors: int) -> int | None:
     """The tokens of a tile, or None if another product is faster, as with few tiles. By times fitted on an H100."""
     times: dict[int | None, float] = {
-        tokens: 3 + -(-_tiles(rows, sizes, tokens) // processors) * columns / 64 * each
+        tokens: 8 + -(-_tiles(rows, sizes, tokens) // processors) * columns / 64 * each
         for tokens, each in TILINGS.items()
     }
     millions = columns * sum(sizes) / 1e6
