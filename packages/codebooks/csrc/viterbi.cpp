@@ -3,6 +3,7 @@
 // Write a state as s = d * G + j, with G = 2^(L - k) overlaps j and 2^k branches d. Only the best cost of each
 // overlap survives a step:   best[t + 1][j] = min over d of best[t][s >> k] + error_t(s).
 // All of `best` is kept, and the trace-back recomputes each arg-min from it, so the hot loop tracks no index.
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -13,7 +14,7 @@ namespace qkit {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr int kTogether = 4;  // sequences that share each table load
+constexpr int kTogether = 4;  // sequences that share each table load. Eight gain nothing on Zen 4
 constexpr int kSlack = 16;    // floats that `stretch` may read past the last overlap
 
 struct Search {
@@ -97,24 +98,38 @@ Choice cheapest(const Search& p, const float* branches, const float* x, const fl
     where = cost.if_less(least, W::all(static_cast<float>(d / W::width)), where);
     least = least.least(cost);
   }
-  float costs[W::width], vectors[W::width];
+  // No branch here depends on a cost: it would be mispredicted at every step.
+  float costs[W::width], vectors[W::width], lowest = kInfinity;
   least.store(costs), where.store(vectors);
-  Choice choice{kInfinity, j};
+  for (int i = 0; i < W::width; ++i) lowest = std::min(lowest, costs[i]);
+  uint32_t branch = ~0u;
   for (int i = 0; i < W::width; ++i)
-    choice = std::min(choice, Choice{costs[i], (static_cast<int64_t>(vectors[i]) * W::width + i) * G + j});
-  return choice;
+    branch = std::min(branch, (static_cast<int32_t>(vectors[i]) * W::width + i) | -uint32_t{costs[i] != lowest});
+  return {lowest, branch == ~0u ? j : branch * G + j};
+}
+
+// The costliest overlap that may still end the best path. `advance` and `cheapest` round differently.
+float limit(const Search& p, const float* x, const float* ends) {
+  float lowest = kInfinity, norm = 0;
+  for (int64_t j = 0; j < p.overlaps(); ++j) lowest = std::min(lowest, ends[j]);
+  for (int v = 0; v < p.V; ++v) norm += x[v] * x[v];
+  return lowest + 1e-4f * (std::abs(lowest) + norm);
 }
 
 void trace_back(const Search& p, const float* branches, const float* best, int64_t row) {
   const auto pick = (int64_t{1} << p.k) < Vec::width ? cheapest<Plain<1>> : cheapest<Vec>;
-  const int64_t G = p.overlaps();
+  const int64_t G = p.overlaps(), last = p.steps - 1;
   const float* x = p.x + row * p.steps * p.V;
-  int64_t first = p.overlap ? p.overlap[row] & (G - 1) : 0, stop = p.overlap ? first + 1 : G;
-  for (int64_t t = p.steps - 1; t >= 0; --t) {
-    Choice choice{kInfinity, first};
-    for (int64_t j = first; j < stop; ++j) choice = std::min(choice, pick(p, branches, x + t * p.V, best + t * G, j));
+  const auto at = [&](int64_t t, int64_t j) { return pick(p, branches, x + t * p.V, best + t * G, j); };
+  Choice choice = at(last, p.overlap ? p.overlap[row] & (G - 1) : 0);
+  if (!p.overlap) {
+    const float *ends = best + p.steps * G, most = limit(p, x + last * p.V, ends);
+    for (int64_t j = 1; j < G; ++j)
+      if (!(ends[j] > most)) choice = std::min(choice, at(last, j));
+  }
+  for (int64_t t = last; t >= 0; --t) {
     p.states[row * p.steps + t] = static_cast<int32_t>(choice.second);
-    first = choice.second >> p.k, stop = first + 1;
+    if (t) choice = at(t - 1, choice.second >> p.k);
   }
 }
 
@@ -127,7 +142,8 @@ void search(const Search& p, const float* table, int64_t row, float* scratch) {
     if (p.overlap) best[p.overlap[row + q] & (G - 1)] = 0;
   }
   const auto step = (int64_t{1} << p.k) < W::width ? advance<W, S, kV, true> : advance<W, S, kV, false>;
-  for (int64_t t = 0; t + 1 < p.steps; ++t) step(p, table, p.x + row * T + t * p.V, scratch + t * G);
+  for (int64_t t = 0; t < p.steps - (p.overlap != nullptr); ++t)
+    step(p, table, p.x + row * T + t * p.V, scratch + t * G);
   for (int q = 0; q < S; ++q) trace_back(p, table + ((p.V + int64_t{1}) << p.L), scratch + q * p.history(), row + q);
 }
 

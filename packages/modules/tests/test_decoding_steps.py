@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from qkit_modules.decoding import Attention, reference
+from qkit_modules.decoding import Attention, Projection, reference
 from qkit_modules.decoding.parts import Cache
 
 kernels = pytest.importorskip("qkit_modules.decoding.kernels", reason="needs triton")
@@ -75,6 +75,14 @@ def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtyp
             cache.filled.add_(tokens)
     assert_close(ours.states[0], exact.states[0])
     assert not ours.arrivals.any()
+
+
+@pytest.mark.parametrize(
+    ("outputs", "shape"), [(8192, (1, 1, 512)), (8192, (512,)), (8192, (2, 512)), (8193, (1, 512))]
+)
+def test_a_large_dense_head(outputs, shape, device):
+    head, x = torch.nn.Linear(512, outputs, bias=False, device=device), torch.randn(shape, device=device)
+    torch.testing.assert_close(Projection(head)(x), (x.double() @ head.weight.double().T).float())
 
 
 def test_the_kernels_compile():

@@ -51,8 +51,12 @@ def decode(w: Coded, dtype: torch.dtype) -> Tensor:
 
 @functools.cache
 def _has(feature: str) -> bool:
-    """Whether torch's matmuls can use an extension of AVX-512."""
+    """Whether torch's matmuls can use AVX-512, or an extension of it."""
     return "avx512" in supported_builds() and getattr(torch.cpu, f"_is_{feature}_supported")()
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
 
 
 def _add_by_panels(y: Tensor, x: Tensor, w: Coded, matrix: int, transposed: bool) -> None:
@@ -93,7 +97,11 @@ def _products(x: Tensor, w: Coded, bounds: list[int], rows: int, bias: Tensor | 
 
 def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
     rows, (N, K) = x.shape[0], w.shape
-    if transposed or rows > FUSED_ROWS or x.dtype is not torch.float32 or bias is not None:
+    decodes, single = transposed or rows > FUSED_ROWS, x.dtype is torch.float32
+    if decodes and single and N * K <= PANEL_VALUES and _has("avx512") and _has_onednn():
+        weight = decode(w, x.dtype)  # `F.linear` would go to MKL, which is slower on AMD's processors
+        return torch.ops.mkldnn._linear_pointwise(x, weight.T if transposed else weight, bias, "none", [], "")
+    if decodes or not single or bias is not None:
         return _products(x, w, [0, rows], rows, bias, transposed)
     y = x.new_zeros(rows, N)  # the same, in the fewest calls
     call("qkit_matmul_4bit", _struct(w), N, K, [0, 0, rows], 1, x, y)
@@ -110,13 +118,7 @@ def grouped_matmul_4bit(
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     vnni = _has("vnni") and hasattr(library(), "qkit_matmul_vnni")
-    if (
-        vnni
-        and len(a) > VNNI_ROWS
-        and min(b.shape) >= 64
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-    ):
+    if vnni and len(a) > VNNI_ROWS and min(b.shape) >= 64 and _has_onednn():
         return torch._int_mm(a, b.T)  # without VNNI, oneDNN's sums saturate or torch runs plain loops
     sums = a.new_zeros(len(a), len(b), dtype=torch.int32)
     if vnni:  # the kernel adds 128 to each weight

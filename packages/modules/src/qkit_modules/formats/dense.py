@@ -11,6 +11,8 @@ from torch import Tensor
 from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, part_shape, taller
 from .grouped import Rows
 
+_SLABS = 16  # of a large weight, for one row: on AMD's processors MKL spreads only a batch over threads
+
 
 def _in_blocks(x: Tensor, weights: Tensor, counts: Tensor, owner: Tensor) -> Tensor:
     """Pads each expert's rows to whole blocks for one `bmm`. It copies weights, but its shapes are fixed."""
@@ -52,7 +54,12 @@ class DenseFormat(WeightFormat):
         return {"weight": torch.empty(experts, *self.shape, device="meta")}
 
     def matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Tensor:
-        return F.linear(x, tensors["weight"].to(x.dtype), None if bias is None else bias.to(x.dtype))
+        weight = tensors["weight"].to(x.dtype)
+        one_row = x.is_cpu and x.dtype == torch.float32 and x.numel() == self.in_features
+        if one_row and bias is None and weight.numel() >= 1 << 22 and not len(weight) % _SLABS:
+            slabs = weight.unflatten(0, (_SLABS, -1)).mT
+            return torch.bmm(x.reshape(1, -1).expand(_SLABS, 1, -1), slabs).view(*x.shape[:-1], -1)
+        return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
 
     def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
         weights, ends = tensors["weight"].to(x.dtype), rows.counts.cumsum(0)
