@@ -19,9 +19,10 @@
 // norm or the bias), and FEW: there are few rows, so each takes a block for every four tiles, and `left` is read before
 // the wait.
 
-constexpr int THREADS = 32 * TILES, PITCH = 9;  // in 16 bytes: the spare one keeps ldmatrix free of bank conflicts
-constexpr bool ROOMY = FEW && TILES <= 16;      // in registers
-constexpr int EARLY = TILES > 16 ? 0 : ROOMY || TILES < 8 ? TILES : 8;  // fragments of `left` that are read in advance
+constexpr int THREADS = 32 * TILES, PITCH = 9;      // in 16 bytes: the spare one keeps ldmatrix free of bank conflicts
+constexpr bool ROOMY = FEW && TILES <= 16;          // in registers
+constexpr int SPARE = ROOMY ? 16 : INWARD ? 2 : 8;  // for fragments of `left`, as measured
+constexpr int EARLY = TILES > 16 ? 0 : TILES < SPARE ? TILES : SPARE;  // those that are read in advance
 
 template <class T>
 struct alignas(16) Eight {

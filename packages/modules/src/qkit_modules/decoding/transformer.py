@@ -68,9 +68,11 @@ class Transformer:
         x, residual = self.embed(tokens), None
         for block, states in zip(self.blocks, cache.states, strict=True):
             x, residual = block.qkv.after_norm(x, residual, self.alpha, block.attention_norm, self.eps)
-            x = block.out(steps_for(x).attend(x, block.attention, states, cache))
-            x, residual = block.mlp.after_norm(x, residual, self.alpha, block.mlp_norm, self.eps)
+            x = steps_for(x).attend(x, block.attention, states, cache)
+            if states is cache.states[-1]:  # from here on, nothing reads the earlier tokens
+                x, residual = x[:, -1:].contiguous(), residual[:, -1:].contiguous()
+            x, residual = block.mlp.after_norm(block.out(x), residual, self.alpha, block.mlp_norm, self.eps)
         assert residual is not None
         cache.filled.add_(tokens.shape[1])
-        logits = self.head.after_norm(x[:, -1], residual[:, -1].contiguous(), self.alpha, self.norm, self.eps)[0]
+        logits = self.head.after_norm(x[:, 0], residual[:, 0], self.alpha, self.norm, self.eps)[0]
         return logits if self.divisor == 1 else logits / self.divisor
