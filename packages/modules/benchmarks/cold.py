@@ -1,4 +1,7 @@
-"""The first two tokens of a loaded model, in a new process with empty kernel caches. The second captures the graph."""
+"""The first two tokens of a loaded model, in a new process with empty kernel caches.
+
+The second token captures the graph. "warm-up s" is what `Decoder.warm_up` then takes for all other sizes.
+"""
 
 import functools
 import os
@@ -17,19 +20,22 @@ MODELS = (LLAMA, "trellis 2"), (LLAMA, "nf4"), (LLAMA, "mxfp4"), (GPT_OSS, "mxfp
 
 
 def child(name, format, device):
-    """Two blocks compile what all would. It prints the seconds, and how many tokens came."""
+    """Two blocks compile what all would. It prints both times, and how many tokens came."""
     decoder = Decoder(in_format(dense(name, device, blocks=2), format))
     start = time.perf_counter()
     tokens = generate(decoder, 1, 128, 2).cpu()
-    print(time.perf_counter() - start, tokens.shape[1] - 128)
+    first = time.perf_counter()
+    decoder.warm_up()
+    print(first - start, time.perf_counter() - first, tokens.shape[1] - 128)
 
 
 def setup(*arguments):
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | dict.fromkeys(("QKIT_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), folder)
         command = sys.executable, "-c", f"from {__name__} import child; child(*{arguments})"
-        seconds, tokens = subprocess.check_output(command, env=env, text=True).split()[-2:]
-    return {"ours": {"measure": lambda: {"seconds": float(seconds)}}, "check": lambda _: tokens == "2"}
+        seconds, rest, tokens = subprocess.check_output(command, env=env, text=True).split()[-3:]
+    figures = {"seconds": float(seconds), "warm-up s": float(rest)}
+    return {"ours": {"measure": lambda: figures}, "check": lambda _: tokens == "2"}
 
 
 def cases(device, quick):

@@ -210,6 +210,14 @@ def test_bad_arguments(device):
         Decoder(model_of("llama", device)).generate(torch.tensor([[1, 258]], device=device), max_new_tokens=2)
 
 
+def test_a_scratch_cache_holds_one_block_and_gives_the_same_logits(device):
+    engine, tokens = families.transformer_of(model_of("llama", device)), PROMPTS.to(device)
+    caches = [engine.new_cache(*tokens.shape, scratch) for scratch in (False, True)]
+    assert [len({states.data_ptr() for states in cache.states}) for cache in caches] == [2, 1]
+    with torch.no_grad():
+        assert torch.equal(*(engine(tokens, cache) for cache in caches))
+
+
 def test_after_warming_up_no_size_compiles_anything(device, monkeypatch):
     if device != "cuda":
         pytest.skip("only GPU kernels are compiled")

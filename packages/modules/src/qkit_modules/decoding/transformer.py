@@ -57,11 +57,13 @@ class Transformer:
     alpha: float = 1.0
     divisor: float = 1.0
 
-    def new_cache(self, batch: int, capacity: int) -> Cache:
+    def new_cache(self, batch: int, capacity: int, scratch: bool = False) -> Cache:
+        """A `scratch` cache serves one pass only, since all blocks write to the same slots."""
         attention, angles = self.blocks[0].attention, self.angles(capacity)
         shape = 2, batch, attention.kv_heads, capacity, attention.width
         counters = (angles.new_zeros(count, dtype=torch.int32) for count in (1, batch, batch * attention.kv_heads))
-        return Cache([angles.new_empty(shape, dtype=self.dtype) for _ in self.blocks], angles, *counters)
+        states = [angles.new_empty(shape, dtype=self.dtype) for _ in range(1 if scratch else len(self.blocks))]
+        return Cache(states * len(self.blocks) if scratch else states, angles, *counters)
 
     def __call__(self, tokens: Tensor, cache: Cache) -> Tensor:
         """Appends tokens [batch, count] to the cache, and returns the logits after the last."""
@@ -69,7 +71,7 @@ class Transformer:
         for block, states in zip(self.blocks, cache.states, strict=True):
             x, residual = block.qkv.after_norm(x, residual, self.alpha, block.attention_norm, self.eps)
             x = steps_for(x).attend(x, block.attention, states, cache)
-            if states is cache.states[-1]:  # from here on, nothing reads the earlier tokens
+            if block is self.blocks[-1]:  # from here on, nothing reads the earlier tokens
                 x, residual = x[:, -1:].contiguous(), residual[:, -1:].contiguous()
             x, residual = block.mlp.after_norm(block.out(x), residual, self.alpha, block.mlp_norm, self.eps)
         assert residual is not None

@@ -204,6 +204,6 @@ class Decoder:
                 self._engine(torch.zeros(shape, dtype=torch.long, device=model.device), self._blank(*shape))
 
     def _blank(self, batch: int, capacity: int) -> Any:
-        cache = self._engine.new_cache(batch, capacity)
+        cache = self._engine.new_cache(batch, capacity, scratch=True)
         cache.reset(torch.zeros(batch, dtype=torch.long, device=self.model.device))
         return cache

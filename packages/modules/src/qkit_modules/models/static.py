@@ -48,7 +48,7 @@ class StaticModel:
     def __init__(self, model: Any) -> None:
         self.model, self.cache_name = model, str(_cache_name(model))
 
-    def new_cache(self, batch: int, capacity: int) -> State:
+    def new_cache(self, batch: int, capacity: int, scratch: bool = False) -> State:
         # A sliding layer counts in Python, which a graph would not repeat. The mask alone keeps its window.
         cache = Cache(layers=[StaticLayer(capacity) for _ in _layers(self.model)])
         mask = torch.empty(batch, capacity, dtype=torch.long, device=self.model.device)
