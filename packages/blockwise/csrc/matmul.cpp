@@ -151,6 +151,18 @@ QKIT_API void qkit_matmul_int8(ParallelFor run, const int8_t* w, int64_t N, int6
 // Adds x (W + 128)ᵀ to y, modulo 2^32. Only for processors with VNNI.
 QKIT_API void qkit_matmul_vnni(ParallelFor run, const int8_t* w, int64_t N, int64_t K, int64_t tokens, const int8_t* x,
                                uint32_t* y) {
-  add_int8<Bytes, uint8_t, 128>(run, w, N, K, tokens, x, y);
+  if (tokens != 1 || !K || K % sizeof(Bytes)) return add_int8<Bytes, uint8_t, 128>(run, w, N, K, tokens, x, y);
+  // One token would read a panel once, so the weights go straight into the products.
+  for_each_task(run, ceil_div(N, kRows), ceil_div(kTaskWork, kRows * K), [&](int64_t task) {
+    const int64_t row = task * kRows, live = std::min<int64_t>(kRows, N - row);
+    Words sums[kRows] = {};
+    for (int64_t k = 0; k < K; k += sizeof(Bytes))
+      for (int r = 0; r < kRows; ++r) {
+        const int8_t* from = w + (row + std::min<int64_t>(r, live - 1)) * K + k;
+        Ahead(from, 8, kRows * K).touch(0);
+        sums[r] = plus_products(sums[r], load<Bytes>(x + k), load<Bytes>(from) ^ -128);
+      }
+    for (int r = 0; r < live; ++r) y[row + r] += total(sums[r]);
+  });
 }
 #endif

@@ -14,6 +14,7 @@ def exact(a, b):
 
 @given(M=st.integers(0, 70), N=st.integers(0, 70), K=st.integers(0, 1100), layout=st.sampled_from([strided, shifted]))
 @example(M=1, N=96, K=4096, layout=torch.clone)
+@example(M=1, N=7, K=128, layout=shifted)
 @example(M=16, N=96, K=1024, layout=torch.clone)
 @example(M=30, N=96, K=1024, layout=torch.clone)
 @example(M=100, N=200, K=1024, layout=torch.clone)
