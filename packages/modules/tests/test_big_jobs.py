@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from qkit_modules import load
-from qkit_modules.models import job, stream, tensor_files, work
+from qkit_modules.models import job, sampling, stream, tensor_files, work
 from qkit_modules.models.job import Job, write_checkpoint
 from tiny import save_tiny
 
@@ -97,6 +97,7 @@ def test_a_model_larger_than_memory(qkit, source, text, tmp_path, monkeypatch):
     usual = qkit(*arguments, tmp_path / "usual", "--calibration", text).out
     monkeypatch.setattr(job, "fits", lambda size, device: False)
     monkeypatch.setattr(job, "load_model", lambda *_: pytest.fail("a whole model was loaded"))
+    monkeypatch.setattr(sampling, "Decoder", lambda _: pytest.fail("on a GPU, it would warn of the stream's hooks"))
     monkeypatch.setattr(stream.Stream, "load", counting)
     monkeypatch.setattr(tensor_files, "SHARD_BYTES", 100_000)
     with pytest.raises(SystemExit, match="give a text file with --calibration"):

@@ -253,7 +253,8 @@ def try_checkpoint(job: Job, written: Written) -> tuple[Evaluation, str]:
     model = load_model(str(written.folder), device, None, trust) if whole else streamed(written.folder)
     tokenizer = read_tokenizer(written.folder, trust)
     try:
-        answer = sample = reply(model, tokenizer, PROMPT, 64 if whole else 8)  # streamed, each token reads every file
+        # Streamed, each token reads every file.
+        answer = sample = reply(model, tokenizer, PROMPT, 64 if whole else 8, streamed=not whole)
     except ValueError as error:  # the checkpoint is finished and sound, so this is no failure of the job
         answer, sample = "", f"(no sample: {error})"
     windows = written.held_out

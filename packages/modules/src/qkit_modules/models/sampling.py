@@ -45,16 +45,25 @@ def _prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Any:
 
 
 def reply(
-    model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, temperature: float = 0, chat: bool = True
+    model: Any,
+    tokenizer: Any,
+    prompt: str,
+    max_new_tokens: int,
+    temperature: float = 0,
+    chat: bool = True,
+    streamed: bool = False,
 ) -> str:
-    """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens."""
+    """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens.
+
+    A `streamed` model loads its blocks in hooks, so `Decoder` would only decline it, with a warning.
+    """
     tokens = _prompt_tokens(tokenizer, well_formed("prompt", prompt), chat).to(model.device)
     length, limit = tokens.shape[1], context_length(model.config)
     if not 0 < length < limit:
         raise ValueError(f"prompt must have between 1 and {limit - 1} tokens, got {length}")
     check_tokens(model, tokens)
     settings = {"do_sample": True, "temperature": temperature} if temperature >= _COLDEST else {"do_sample": False}
-    output = Decoder(model).generate(
+    output = (model if streamed else Decoder(model)).generate(
         tokens,
         attention_mask=torch.ones_like(tokens),
         max_new_tokens=min(max_new_tokens, limit - length),
