@@ -78,6 +78,7 @@ def test_each_product_for_many_rows(code, tokens, device, monkeypatch):
     if device.type != "cuda" or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     monkeypatch.setattr(cuda_tall, "_fastest", lambda *_: tokens)
+    monkeypatch.setattr(cuda_tall, "MOST_ROWS", 4096)
     layers = [layer._replace(SV=layer.SV.sign() / 27) for layer in layers_for(704, (320, 64, 576), device, code)]
     for rows in (33, 301, 4095):  # ragged in every direction; at the last, a block takes tiles of several matrices
         x = torch.randn(rows, 704, device=device, dtype=torch.float16)

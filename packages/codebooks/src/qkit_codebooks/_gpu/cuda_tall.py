@@ -11,7 +11,7 @@ from ..spec import MatrixSpec
 from . import cuda_matmul
 from .nvrtc import Gpu, Kernel, gpu_of, launch, load
 
-FEWEST_ROWS, MOST_ROWS = 33, 4096  # past that, decoding once for cuBLAS is faster
+FEWEST_ROWS, MOST_ROWS = 33, 3072  # by 4096 rows, decoding once for cuBLAS is as fast or faster
 # The tokens of a tile, each with the µs that an H100's processor takes for 64 columns of it.
 TILINGS = {64: 0.36, 128: 0.42, 256: 0.7}
 
