@@ -53,7 +53,8 @@ def seconds(decoder, *job):
     return statistics.median(times)
 
 
-def measured(model, batch, prompt, new):
+def measured(model, held, batch, prompt, new):
+    """`held` is the bytes that earlier suites left on the GPU, such as cuBLAS's workspaces."""
     decoder, config, on_gpu = Decoder(model), model.config, model.device.type == "cuda"
     generate(decoder, batch, prompt, new + 1)
     gc.collect()
@@ -61,7 +62,7 @@ def measured(model, batch, prompt, new):
         torch.cuda.reset_peak_memory_stats()
     first = seconds(decoder, batch, prompt, 1)
     figures = {"seconds": max(seconds(decoder, batch, prompt, new + 1) - first, 1e-9) / new if new else first}
-    peak = torch.cuda.max_memory_allocated() / 1e6 if on_gpu else None  # before `state_dict` unswizzles its copies
+    peak = (torch.cuda.max_memory_allocated() - held) / 1e6 if on_gpu else None  # before `state_dict` makes copies
     figures["weights MB"] = sum(tensor.nbytes for tensor in model.state_dict().values()) / 1e6
     if on_gpu:
         slots = batch * 256 * -(-(prompt + new) // 256)
@@ -83,8 +84,9 @@ def cases(device, quick):
     def figures(name, format):
         """Of all jobs at once, since only one model fits the memory at a time."""
         gc.collect()
+        held = torch.cuda.memory_allocated() if device.type == "cuda" else 0
         model = in_format(dense(name, device, quick, 2 if quick else None), format)
-        return {job: measured(model, *sizes) for job, sizes in jobs.items()}
+        return {job: measured(model, held, *sizes) for job, sizes in jobs.items()}
 
     def contender(name, format, job):
         return {"measure": lambda: figures(name, format)[job], "check": lambda _: checks(name, format)[job]}

@@ -46,8 +46,10 @@ def ceilings(device: torch.device, quick: bool) -> dict[str, Any]:
 
     source, target = (torch.ones(size, dtype=dtype, device=device) for _ in range(2))
     a, b, product = torch.randn(3, side, side, dtype=dtype, device=device)
+    # In a CUDA graph a plain copy is no kernel, and is slower than ours that move as much.
+    copy = min(seconds(lambda: target.copy_(source)), seconds(lambda: torch.neg(source, out=target)))
     return {
-        "bytes_per_second": 2 * source.nbytes / seconds(lambda: target.copy_(source)),
+        "bytes_per_second": 2 * source.nbytes / copy,
         "flops_per_second": 2 * side**3 / seconds(lambda: torch.mm(a, b.T, out=product)),
         "dtype": str(dtype).removeprefix("torch."),
     }
