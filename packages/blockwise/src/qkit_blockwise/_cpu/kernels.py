@@ -56,7 +56,7 @@ def _has(feature: str) -> bool:
 
 
 def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 def _add_by_panels(y: Tensor, x: Tensor, w: Coded, matrix: int, transposed: bool) -> None:
