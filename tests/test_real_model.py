@@ -56,6 +56,8 @@ def test_checkpoints_pass_to_and_from_bitsandbytes(settings, tmp_path):
     ours, back = load(tmp_path / "theirs"), AutoModelForCausalLM.from_pretrained(tmp_path / "back", **options)
     assert sum(isinstance(module, QuantizedLinear) for module in ours.modules()) == 210
     prompt = tokenizer("The capital of France is Paris, and the capital of Italy is", return_tensors="pt")
+    for model in theirs, back:  # in eval mode, its 4-bit layers compute in bfloat16 on a CPU with AVX512-BF16
+        model.train("load_in_4bit" in settings)
     with torch.no_grad():
         want, got, again = (model(**prompt).logits.log_softmax(-1) for model in (theirs, ours, back))
     assert torch.equal(again, want)
