@@ -32,9 +32,9 @@ QKIT = Path(sys.executable).with_name("qkit")
 # What an operation on a GPU calls first, twice over, in each package.
 CHOOSE_GPU_KERNELS = """
 import warnings, torch
-import qkit_blockwise._ops, qkit_codebooks._dispatch, qkit_layouts._ops, qkit_routing._ops, qkit_modules.decoding.steps
+import qkit_blockwise._ops, qkit_codebooks._ops, qkit_layouts._ops, qkit_routing._ops, qkit_modules.decoding.steps
 warnings.simplefilter("always")
-for ops in qkit_blockwise._ops, qkit_codebooks._dispatch, qkit_layouts._ops, qkit_routing._ops:
+for ops in qkit_blockwise._ops, qkit_codebooks._ops, qkit_layouts._ops, qkit_routing._ops:
     print(ops.FORMS["cuda"]().__name__, ops.FORMS["cuda"]().__name__)
 print(qkit_modules.decoding.steps._gpu_steps().__name__, qkit_modules.decoding.steps._gpu_steps().__name__)
 """

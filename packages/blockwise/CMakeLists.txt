@@ -19,9 +19,11 @@ if(QKIT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+file(GLOB SOURCES src/qkit_blockwise/_cpu/*.cpp)
+
 # One library per instruction set; `_cpu/library.py` picks at run time.
 function(add_build name)
-  add_library(${name} MODULE csrc/features.cpp csrc/quantize.cpp csrc/matmul.cpp csrc/step.cpp)
+  add_library(${name} MODULE ${SOURCES})
   set_target_properties(${name} PROPERTIES
     PREFIX "libqkit_blockwise_" SUFFIX ".so" CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_compile_options(${name} PRIVATE ${ARGN})

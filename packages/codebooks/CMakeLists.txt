@@ -9,9 +9,11 @@ if(NOT CMAKE_CXX_COMPILER)
 endif()
 enable_language(CXX)
 
+file(GLOB SOURCES src/qkit_codebooks/_cpu/*.cpp)
+
 # One library per instruction set; `_cpu/library.py` picks at run time.
 function(add_build name)
-  add_library(${name} MODULE csrc/features.cpp csrc/matmul.cpp csrc/transform.cpp csrc/viterbi.cpp)
+  add_library(${name} MODULE ${SOURCES})
   set_target_properties(${name} PROPERTIES
     PREFIX "libqkit_codebooks_" SUFFIX ".so" CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_compile_options(${name} PRIVATE ${ARGN})

@@ -54,5 +54,5 @@ def backend(request, monkeypatch):
 def matmul_backend(request, backend, monkeypatch):
     """On a GPU, 4-bit products have two kernels."""
     if request.param == "triton":
-        monkeypatch.setattr("qkit_blockwise._gpu.cuda_matmul.takes", lambda x, w: False)
+        monkeypatch.setattr("qkit_blockwise._gpu.cuda.matmul.takes", lambda x, w: False)
     return backend

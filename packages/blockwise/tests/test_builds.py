@@ -20,7 +20,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton and NVRTC 
 @pytest.mark.parametrize(("arch", "nested", "indices"), [("80", True, torch.int64), ("90", False, None)])
 def test_the_cuda_kernel_compiles(arch, nested, indices, tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings", reason="this build of torch brings no NVRTC")
-    from qkit_blockwise._gpu import cuda_matmul, nvrtc
+    from qkit_blockwise._gpu import nvrtc
+    from qkit_blockwise._gpu.cuda import matmul as cuda_matmul
 
     monkeypatch.setenv("QKIT_CACHE_DIR", str(tmp_path))
     for rows, dtype in (1, torch.float16), (16, torch.bfloat16):
@@ -31,7 +32,10 @@ def test_the_cuda_kernel_compiles(arch, nested, indices, tmp_path, monkeypatch):
 @cpu_only
 @on_linux
 def test_triton_kernels_compile():
-    from qkit_blockwise._gpu import triton_codes, triton_int8, triton_matmul, triton_step
+    from qkit_blockwise._gpu.triton import codes as triton_codes
+    from qkit_blockwise._gpu.triton import int8 as triton_int8
+    from qkit_blockwise._gpu.triton import matmul as triton_matmul
+    from qkit_blockwise._gpu.triton import step as triton_step
 
     command, env = (
         [sys.executable, Path(__file__).with_name("compile_triton.py")],

@@ -4,7 +4,11 @@ import sys
 
 import triton
 from qkit_codebooks import Code, MatrixSpec
-from qkit_codebooks._gpu import triton_grouped, triton_matmul, triton_schedule, triton_transform, triton_viterbi
+from qkit_codebooks._gpu.triton import grouped as triton_grouped
+from qkit_codebooks._gpu.triton import matmul as triton_matmul
+from qkit_codebooks._gpu.triton import schedule as triton_schedule
+from qkit_codebooks._gpu.triton import transform as triton_transform
+from qkit_codebooks._gpu.triton import viterbi as triton_viterbi
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 

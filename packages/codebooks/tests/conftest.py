@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from qkit_codebooks import _dispatch, reference
+from qkit_codebooks import _ops as _dispatch
+from qkit_codebooks import reference
 from qkit_codebooks._cpu import library
 
 DEVICE = os.environ.get("QKIT_TEST_DEVICE", "cpu")

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from helpers import HYB, LATTICE, assert_rows_close, random_layer
 from qkit_codebooks import Code, MatrixSpec, TrellisLayer, fused_trellis_linear, reference
-from qkit_codebooks._gpu import cuda_layers, cuda_tall
+from qkit_codebooks._gpu.cuda import factored as cuda_layers
+from qkit_codebooks._gpu.cuda import tall as cuda_tall
 
 
 def layers_for(n, outputs, device, code=LATTICE[3], bias=True):

@@ -9,8 +9,13 @@ import pytest
 import torch
 from helpers import HYB, LATTICE
 from qkit_codebooks import Code
-from qkit_codebooks._gpu import cuda_layers, cuda_matmul, cuda_tall, cuda_transform, cuda_viterbi, nvrtc
-from qkit_codebooks._gpu.cuda_layers import Prologue
+from qkit_codebooks._gpu import nvrtc
+from qkit_codebooks._gpu.cuda import factored as cuda_layers
+from qkit_codebooks._gpu.cuda import matmul as cuda_matmul
+from qkit_codebooks._gpu.cuda import tall as cuda_tall
+from qkit_codebooks._gpu.cuda import transform as cuda_transform
+from qkit_codebooks._gpu.cuda import viterbi as cuda_viterbi
+from qkit_codebooks._gpu.cuda.factored import Prologue
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton and NVRTC come with torch on Linux only")
 A100, RTX_3090, H100 = nvrtc.Gpu(80, 108, 163 << 10), nvrtc.Gpu(86, 82, 99 << 10), nvrtc.Gpu(90, 132, 227 << 10)

@@ -6,7 +6,8 @@ import qkit_layouts as ql
 import torch
 import triton
 from qkit_layouts import _ops
-from qkit_layouts._gpu import cuda_matmul, kernels, nvrtc
+from qkit_layouts._gpu import kernels, nvrtc
+from qkit_layouts._gpu.cuda import matmul as cuda_matmul
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type

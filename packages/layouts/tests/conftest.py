@@ -46,7 +46,7 @@ def _use(name, monkeypatch):
         pytest.importorskip("triton")
         monkeypatch.setitem(_ops.FORMS, "default", lambda: importlib.import_module("qkit_layouts._gpu.kernels"))
     elif name == "triton":
-        monkeypatch.setattr("qkit_layouts._gpu.cuda_matmul.processors", lambda device: 0)
+        monkeypatch.setattr("qkit_layouts._gpu.cuda.matmul.processors", lambda device: 0)
     elif name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     return name

@@ -9,10 +9,10 @@ import time
 
 import torch
 from qkit_modules import QkitConfig
-from qkit_modules.models import calibration
-from qkit_modules.models.stages import Stages
-from qkit_modules.models.structure import plan_model
-from qkit_modules.models.work import InMemory
+from qkit_modules.hf.structure import plan_model
+from qkit_modules.quantize.calibration import tokens as calibration
+from qkit_modules.quantize.passes.state import Stages
+from qkit_modules.quantize.work import InMemory
 
 from ._models import LLAMA, dense
 

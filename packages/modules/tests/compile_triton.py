@@ -2,7 +2,8 @@
 
 import torch
 import triton
-from qkit_modules.decoding import Attention, kernels
+from qkit_modules.decoding import Attention
+from qkit_modules.decoding._gpu import kernels
 from qkit_modules.decoding.parts import Cache
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource

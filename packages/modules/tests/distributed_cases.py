@@ -24,12 +24,12 @@ from qkit_modules import (
     TrellisFormat,
     TrellisLinear,
 )
+from qkit_modules.checkpoints.writing import describe
 from qkit_modules.distributed import ColwiseParallel, ExpertParallel, RowwiseParallel, parallelize
+from qkit_modules.hf.experts import dense_stack, is_experts, stack_names
+from qkit_modules.hf.swap import swap_in
+from qkit_modules.integrations.transformers.quantizer import mark_quantized
 from qkit_modules.layers import linear_for
-from qkit_modules.models.checkpoint import describe
-from qkit_modules.models.experts import dense_stack, is_experts, stack_names
-from qkit_modules.models.quantizer import mark_quantized
-from qkit_modules.models.swap import swap_in
 from safetensors.torch import load_file
 from tiny import rel, tiny_model
 from torch import nn

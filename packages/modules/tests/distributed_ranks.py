@@ -20,7 +20,7 @@ _COLLECTIVE_SECONDS, _LAUNCH_SECONDS = 120, 300
 _SLOW_IMPORTS = [
     "pytest",
     "qkit_modules.distributed",
-    "qkit_modules.models.swap",
+    "qkit_modules.hf.swap",
     "torch.distributed.checkpoint.state_dict",
     "transformers.models.llama.modeling_llama",
     "peft",

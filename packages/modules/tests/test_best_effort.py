@@ -9,19 +9,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from qkit_modules import QkitConfig, TrellisFormat, load, quantize_model
+from qkit_modules.evaluation.perplexity import evaluate
 from qkit_modules.formats import trellis
-from qkit_modules.models import job
-from qkit_modules.models.budget import spend
-from qkit_modules.models.evaluation import evaluate
-from qkit_modules.models.gradients import costs_of, output_sensitivities
-from qkit_modules.models.hessians import Drift
-from qkit_modules.models.job import Job, write_checkpoint
-from qkit_modules.models.packer import Packer
-from qkit_modules.models.ranks import Ranks
-from qkit_modules.models.recipe import Recipe
-from qkit_modules.models.sequential import quantize_in_order
-from qkit_modules.models.structure import plan_model
-from qkit_modules.models.swap import packed_parts, swap_in
+from qkit_modules.hf.structure import plan_model
+from qkit_modules.hf.swap import packed_parts, swap_in
+from qkit_modules.quantize import job
+from qkit_modules.quantize.calibration.gradients import costs_of, output_sensitivities
+from qkit_modules.quantize.calibration.hessians import Drift
+from qkit_modules.quantize.job import Job, write_checkpoint
+from qkit_modules.quantize.passes.packer import Packer
+from qkit_modules.quantize.passes.sequential import quantize_in_order
+from qkit_modules.quantize.passes.widths import spend
+from qkit_modules.quantize.ranks import Ranks
+from qkit_modules.quantize.recipe import Recipe
 from tiny import rel, save_tiny, tiny_model
 
 
@@ -151,7 +151,7 @@ RANK = """
 import os, sys, torch
 from qkit_modules.cli import main
 from qkit_modules.formats import trellis
-from qkit_modules.models.stages import Stages
+from qkit_modules.quantize.passes.state import Stages
 
 torch.set_num_threads(1)
 trellis._L["best"] = trellis._L["fast"]

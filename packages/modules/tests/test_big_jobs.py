@@ -7,8 +7,10 @@ import sys
 import pytest
 import torch
 from qkit_modules import load
-from qkit_modules.models import job, sampling, stream, tensor_files, work
-from qkit_modules.models.job import Job, write_checkpoint
+from qkit_modules.generation import sampling
+from qkit_modules.hf import stream, tensor_files
+from qkit_modules.quantize import job, work
+from qkit_modules.quantize.job import Job, write_checkpoint
 from tiny import save_tiny
 
 
@@ -43,7 +45,7 @@ def weights(folder):
 def test_a_killed_job_goes_on_and_gives_the_same_bytes(source, run, device, tmp_path):
     script = f"""
 import os, pathlib
-from qkit_modules.models.job import Job, write_checkpoint
+from qkit_modules.quantize.job import Job, write_checkpoint
 output = pathlib.Path({str(tmp_path / "out")!r})
 job = Job({str(source)!r}, output, effort="fast", calibration_tokens=256, device={device!r})
 write_checkpoint(job, lambda stage, done, total: (stage, done) == ("Quantizing blocks", 2) and os._exit(9))

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from qkit_modules import load
-from qkit_modules.models import job
-from qkit_modules.models.job import Job, write_checkpoint
+from qkit_modules.quantize import job
+from qkit_modules.quantize.job import Job, write_checkpoint
 from safetensors.torch import load_file, save_file
 from tiny import rel, save_tiny
 

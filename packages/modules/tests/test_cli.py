@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 from qkit_modules import load
-from qkit_modules.models import job
-from qkit_modules.models.text import read_text
+from qkit_modules.hf.text import read_text
+from qkit_modules.quantize import job
 from safetensors.torch import load_file, save_file
 from tiny import TEXT, save_tiny, tiny_tokenizer
 

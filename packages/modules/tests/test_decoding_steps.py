@@ -10,7 +10,7 @@ import torch
 from qkit_modules.decoding import Attention, Projection, reference
 from qkit_modules.decoding.parts import Cache
 
-kernels = pytest.importorskip("qkit_modules.decoding.kernels", reason="needs triton")
+kernels = pytest.importorskip("qkit_modules.decoding._gpu.kernels", reason="needs triton")
 
 # Of an entry, against the largest in its row. Attention rounds q, k, the softmax and the result.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}

@@ -10,8 +10,9 @@ import qkit_modules
 import torch
 from qkit_modules import Decoder, QkitConfig, TrellisFormat, quantize_model
 from qkit_modules.decoding import Transformer
-from qkit_modules.models import families, generation
-from qkit_modules.models.static import StaticModel, takes_static_cache
+from qkit_modules.generation import decoder as generation
+from qkit_modules.generation.families import base as families
+from qkit_modules.generation.static import StaticModel, takes_static_cache
 from tiny import tiny_model, tiny_tokenizer
 from torch import nn
 

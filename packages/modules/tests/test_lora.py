@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 from qkit_modules import Experts, Linear4bit, QkitConfig, QuantizedLinear, load, quantize_model
-from qkit_modules.models.swap import packed_parts
+from qkit_modules.hf.swap import packed_parts
 from tiny import rel, tiny_model, with_decoded_weights
 from transformers import AutoModelForCausalLM
 

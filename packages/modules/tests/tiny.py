@@ -3,9 +3,9 @@
 import random
 
 import torch
-from qkit_modules.models.experts import dense_stack
-from qkit_modules.models.structure import dense_weight
-from qkit_modules.models.swap import packed_parts
+from qkit_modules.hf.experts import dense_stack
+from qkit_modules.hf.structure import dense_weight
+from qkit_modules.hf.swap import packed_parts
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 

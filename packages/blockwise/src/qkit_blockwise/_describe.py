@@ -23,7 +23,7 @@ def describe_kernels(device: torch.device | str) -> dict[str, str]:
         return dict.fromkeys(_KINDS, f"PyTorch: there are no kernels for {device.type} devices")
     if problem := triton_problem():
         return dict.fromkeys(_KINDS, f"PyTorch, slowly: {problem}")
-    from ._gpu.cuda_matmul import _gpu
+    from ._gpu.cuda.matmul import _gpu
 
     tuned = "CUDA C++ for 16-bit input and small batches or experts; else Triton, or decoding for cuBLAS"
     matmul = tuned if _gpu(device) else "Triton, or decoding for cuBLAS: NVRTC is missing, or does not support this GPU"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._checks import check_float, check_same_device
-from ._gpu import cuda_layers
+from ._gpu.cuda import factored as cuda_layers
 from .linear import check_scales, trellis_linear
 from .reference.layer import layer_input
 from .spec import TrellisLayer

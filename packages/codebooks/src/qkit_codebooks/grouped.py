@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._checks import check_float, check_int, check_same_device, check_shape, check_tensor
-from ._dispatch import forms_for, operation
+from ._ops import forms_for, operation
 from .spec import MatrixSpec, spec_of
 from .transform import sharded_hadamard
 

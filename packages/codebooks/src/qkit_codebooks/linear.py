@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._checks import check_float, check_same_device
-from ._dispatch import forms_for, operation
+from ._ops import forms_for, operation
 from .matmul import check_operands, decode_matrix, outer_sum, table_gradient
 from .spec import MatrixSpec, spec_of
 from .transform import sharded_hadamard

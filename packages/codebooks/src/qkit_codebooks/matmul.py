@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import reference
 from ._checks import FLOATS, check_choice, check_float, check_same_device
-from ._dispatch import forms_for, operation
+from ._ops import forms_for, operation
 from .reference.packing import to_tiles
 from .reference.states import table_entries
 from .spec import MatrixSpec, spec_of

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._checks import check_finite, check_float, check_indices, check_int, check_same_device, check_shape
-from ._dispatch import operation
+from ._ops import operation
 from .code import MAX_L
 
 # An input beyond this many times the largest value is searched as if it lay there. Its own choice barely changes,

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ._checks import check_float
-from ._dispatch import forms_for, operation
+from ._ops import forms_for, operation
 
 
 @operation("hadamard", "(Tensor x, bool transpose) -> Tensor")

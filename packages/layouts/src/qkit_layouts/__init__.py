@@ -27,7 +27,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The Triton device functions, which are loaded on demand so that the rest works without Triton."""
     if name in ("mxfp4_to_bf16_triton", "mxfp4_to_bf16_portable"):
-        from ._gpu import triton_decode
+        from ._gpu.triton import decode as triton_decode
 
         return getattr(triton_decode, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

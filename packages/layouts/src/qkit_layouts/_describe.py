@@ -14,7 +14,7 @@ def describe_kernels(device: torch.device | str) -> dict[str, str]:
         return dict.fromkeys(_KINDS, "PyTorch: the kernels are for GPUs")
     if problem := triton_problem():
         return dict.fromkeys(_KINDS, f"PyTorch, slowly: {problem}")
-    from ._gpu.cuda_matmul import processors
+    from ._gpu.cuda.matmul import processors
 
     tuned = "CUDA C++: this is a Hopper GPU; Triton if K is not a multiple of 32"
     matmul = tuned if processors(device) else "Triton: the tuned kernel needs a Hopper GPU and NVRTC"

@@ -19,9 +19,9 @@ from .layers import Experts, Linear4bit, Linear8bitLt, MoE, MXFP4Linear, Quantiz
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from .models.generation import Decoder
-    from .models.in_memory import quantize_model
-    from .models.quantizer import QkitConfig
+    from .generation.decoder import Decoder
+    from .integrations.transformers.quantizer import QkitConfig
+    from .quantize.in_memory import quantize_model
 
 __all__ = [
     "Decoder",
@@ -47,12 +47,12 @@ __all__ = [
 ]
 
 _NEED_TRANSFORMERS = {
-    "Decoder": ".models.generation",
-    "QkitConfig": ".models.quantizer",
-    "quantize_model": ".models.in_memory",
+    "Decoder": ".generation.decoder",
+    "QkitConfig": ".integrations.transformers.quantizer",
+    "quantize_model": ".quantize.in_memory",
 }
-_on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.models.quantizer")
-_on_import.follow("peft", with_module=f"{__name__}.models.adapters")
+_on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.integrations.transformers.quantizer")
+_on_import.follow("peft", with_module=f"{__name__}.integrations.peft._compat")
 
 
 def __getattr__(name: str) -> Any:
@@ -82,6 +82,6 @@ def load(
     Raises:
         ValueError: The model cannot be found, or its tensors disagree with its config.
     """
-    from .models.loading import load_model
+    from .checkpoints.loading import load_model
 
     return load_model(os.fspath(path_or_id), device, dtype, trust_remote_code)

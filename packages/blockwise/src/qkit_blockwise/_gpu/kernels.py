@@ -13,7 +13,11 @@ from torch import Tensor
 from .._coded import Coded
 from .._rules import BLOCK, Batch
 from .._tables import buckets, builtin, ranking
-from . import cuda_matmul, triton_codes, triton_int8, triton_matmul, triton_step
+from .cuda import matmul as cuda_matmul
+from .triton import codes as triton_codes
+from .triton import int8 as triton_int8
+from .triton import matmul as triton_matmul
+from .triton import step as triton_step
 
 # Values that a program holds at a time, and its warps: the fastest of those tried on an H100.
 ENCODE_TILES = {"signed": (4096, 2), "nf4": (4096, 4)}

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ..spec import MatrixSpec
-from . import cuda_matmul, triton_grouped, triton_matmul
+from .cuda import matmul as cuda_matmul
 from .nvrtc import aligned, gpu_of
-from .triton_schedule import gather_rows, schedule
-from .triton_transform import transform
+from .triton import grouped as triton_grouped
+from .triton import matmul as triton_matmul
+from .triton.schedule import gather_rows, schedule
+from .triton.transform import transform
 
 # Rows per expert, on average. Each band decodes its matrix again; past these, decoding all experts once is faster.
 # At 128 rows of gpt-oss-20b's experts on an H100, the CUDA kernel took 1640 µs and decoding first 1766.

@@ -5,9 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..spec import MatrixSpec, TrellisLayer
-from . import cuda_layers, cuda_matmul, cuda_transform, cuda_viterbi, triton_matmul, triton_transform, triton_viterbi
+from .cuda import factored as cuda_layers
+from .cuda import matmul as cuda_matmul
+from .cuda import transform as cuda_transform
+from .cuda import viterbi as cuda_viterbi
 from .grouped import grouped_transposed_matmul, grouped_trellis_linear, grouped_trellis_matmul
 from .nvrtc import aligned, usable
+from .triton import matmul as triton_matmul
+from .triton import transform as triton_transform
+from .triton import viterbi as triton_viterbi
 
 __all__ = [
     "decode_matrix",

@@ -65,7 +65,7 @@ class Kernel:
         return int(dict(self.defines)[name])
 
     def source(self) -> str:
-        folder = resources.files(__package__)
+        folder = resources.files(__package__) / "cuda"
         defines = "".join(f"#define {name} {value}\n" for name, value in self.defines)
         return defines + "".join((folder / f"{name}.cu").read_text("utf-8") for name in ("prelude", *self.files))
 

@@ -9,7 +9,10 @@ from .._formats import BLOCK, ELEMENTS, HALVES, PLAIN, ceil_div, swizzled_scale_
 from .._matmul_op import owners
 from ..quantize import new_dequantized, new_quantized
 from ..reference.matmul import activate
-from . import cuda_matmul, triton_matmul, triton_quantize, triton_swizzle
+from .cuda import matmul as cuda_matmul
+from .triton import matmul as triton_matmul
+from .triton import quantize as triton_quantize
+from .triton import swizzle as triton_swizzle
 
 _PLANES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 # Blocks and warps of a program. A block that is not contiguous would be spread over the warps, so those get just one.

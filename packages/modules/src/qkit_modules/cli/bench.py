@@ -96,7 +96,7 @@ def bench(
             raise ValueError(f"load runs nothing, so it cannot go with {given[0]}")
         report = _load(load, tables=not as_json)
     else:
-        from ..models.source import checked_device
+        from ..hf.folder import checked_device
 
         if threads is not None:
             _check_range("threads", threads, 1, 2**16)

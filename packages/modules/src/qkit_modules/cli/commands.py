@@ -57,7 +57,7 @@ def _share_freed_memory() -> None:
 
 
 def _tokenizer(model: str, trust_remote_code: bool) -> Any:
-    from ..models.source import model_folder, read_tokenizer
+    from ..hf.folder import model_folder, read_tokenizer
 
     return read_tokenizer(model_folder(model, trust_remote_code), trust_remote_code)
 
@@ -91,8 +91,8 @@ def quantize(
     trust_remote_code: Trust = False,
 ) -> None:
     """Compress a model, save it, and report how the saved one does."""
-    from ..models.job import Job, try_checkpoint, write_checkpoint
-    from ..models.ranks import own_device
+    from ..quantize.job import Job, try_checkpoint, write_checkpoint
+    from ..quantize.ranks import own_device
     from .report import how_it_does, what_was_written
 
     _quiet_libraries()
@@ -121,10 +121,10 @@ def evaluate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Measure a model's perplexity on a text, in float32."""
-    from ..models import evaluation
-    from ..models.loading import load_model
-    from ..models.sampling import context_length
-    from ..models.text import read_tokens
+    from ..checkpoints.loading import load_model
+    from ..evaluation import perplexity as evaluation
+    from ..generation.sampling import context_length
+    from ..hf.text import read_tokens
 
     _quiet_libraries()
     _check_range("windows", windows, 1)
@@ -164,9 +164,9 @@ def generate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Print a model's answer to a prompt."""
-    from ..models.job import PROMPT
-    from ..models.loading import load_model
-    from ..models.sampling import reply
+    from ..checkpoints.loading import load_model
+    from ..generation.sampling import reply
+    from ..quantize.job import PROMPT
 
     _quiet_libraries()
     _check_range("max-new-tokens", max_new_tokens, 1)
@@ -187,7 +187,7 @@ def inspect(
     trust_remote_code: Trust = False,
 ) -> None:
     """Show each layer's format, bits and error."""
-    from ..models.inspection import inspect_model
+    from ..checkpoints.inspection import inspect_model
     from .report import layer_table
 
     _quiet_libraries()
@@ -204,7 +204,7 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a quantized model in a form that transformers opens without qkit."""
-    from ..models.export import export_model
+    from ..checkpoints.export import export_model
 
     _quiet_libraries()
     kept, decoded = export_model(model, output, dense, overwrite, trust_remote_code)
@@ -214,7 +214,7 @@ def export(
 @app.command()
 def doctor(device: Device = None) -> None:
     """Show which kernel each operation will use here, and why."""
-    from ..models.source import checked_device
+    from ..hf.folder import checked_device
     from .doctor import diagnosis
 
     print(diagnosis(checked_device(_device(device))))

@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Mapping
 
+from ..checkpoints.inspection import Layer
+from ..evaluation.perplexity import Evaluation
 from ..formats import format_named
-from ..models.evaluation import Evaluation
-from ..models.inspection import Layer
-from ..models.job import PROMPT, Job, Written
+from ..quantize.job import PROMPT, Job, Written
 
 
 def _line(label: str, text: str) -> str:

@@ -21,7 +21,7 @@ def _gpu_steps() -> ModuleType:
     elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):  # it builds its launchers in C
         problem = "triton finds no C compiler"
     else:
-        return importlib.import_module(".kernels", __package__)
+        return importlib.import_module("._gpu.kernels", __package__)
     warnings.warn(f"{problem}, so generation uses its slow PyTorch steps on the GPU", stacklevel=2)
     return reference
 

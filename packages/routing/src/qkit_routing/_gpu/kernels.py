@@ -12,8 +12,10 @@ from ..align import new_aligned
 from ..data import BLOCK_SIZES, n_blocks, table_sizes
 from ..reference import Sorted
 from ..sort import new_sorted
-from . import triton_permute, triton_select, triton_sort
 from .launch import launch
+from .triton import permute as triton_permute
+from .triton import select as triton_select
+from .triton import sort as triton_sort
 
 # A token's logits, and its gates, must fit a program's registers.
 MOST_EXPERTS, MOST_SLOTS = 2048, 128

@@ -1,0 +1,1 @@
+"""CUDA C++ kernels, each beside the module that plans and launches it."""

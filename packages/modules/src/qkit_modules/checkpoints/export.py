@@ -1,0 +1,104 @@
+"""Writes a quantized model in a form that transformers opens without qkit, a layer at a time."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from ..hf.experts import is_experts
+from ..hf.folder import is_quantized, model_folder, read_config, read_tokenizer
+from ..hf.structure import is_linear
+from ..hf.swap import packed_parts
+from ..hf.tensor_files import write_weights
+from . import writing as checkpoint
+from .loading import open_model
+
+
+class _Export:
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        if not is_quantized(config := read_config(folder, trust_remote_code)):
+            raise ValueError(f"model {str(folder)!r} must be quantized to be exported, and is dense")
+        self.opened = open_model(folder, config, None, trust_remote_code)
+        self.parts, self.dtype = packed_parts(self.opened.model), self.opened.model.dtype
+        self.formats = {name: module.parts[part].format for name, (module, part) in self.parts.items()}
+        with torch.device("meta"):
+            config = copy.deepcopy(self.opened.model.config)
+            self.plain = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+
+    def _owner(self, name: str) -> str:
+        return name.rpartition(".")[0] if self.parts[name][1] else name
+
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        module, part = self.parts[name]
+        keys = {key: f"{self._owner(name)}.{held}" for key, held in module.parts[part].attributes.items()}
+        stored = dict(self.opened.read(keys.values(), torch.device("cpu")))
+        return {key: stored[full] for key, full in keys.items()}
+
+    def packed(self, name: str) -> dict[str, Tensor] | None:
+        form = self.formats[name]
+        if form.export_config(self.plain.config.model_type, []) is None:
+            return None
+        return form.export(name, self._tensors(name), stacked=bool(self.parts[name][1]))
+
+    def dense_key(self, name: str) -> str:
+        return name if self.parts[name][1] else f"{name}.weight"
+
+    def decoded(self, name: str) -> dict[str, Tensor]:
+        dense: Any = self.plain.get_submodule(self._owner(name))
+        weight = self.formats[name].dequantize(self._tensors(name)).to(self.dtype)
+        transposed = dense.is_transposed if is_experts(dense) else isinstance(dense, Conv1D)
+        return {self.dense_key(name): weight.mT if transposed else weight}
+
+    def quantization_config(self, kept: Mapping[str, Any]) -> dict[str, Any]:
+        others = [name for name, module in self.plain.named_modules() if is_linear(module) and name not in kept]
+        configs = [self.formats[name].export_config(self.plain.config.model_type, others) for name in kept]
+        halves = [name for name, (_, part) in self.parts.items() if part and name not in kept]
+        if any(self.parts[name][1] for name in kept):  # transformers packs all of a model's experts or none
+            halves += [name for name, module in self.opened.model.named_modules() if is_experts(module)]
+            configs += [None] if halves else []
+        if not configs or configs[0] is None or any(config != configs[0] for config in configs):
+            formats = " and ".join(dict.fromkeys(form.name for form in self.formats.values()))
+            raise ValueError(f"transformers has no packed form for this model in {formats}: export it with --dense")
+        return configs[0]
+
+
+def export_model(
+    path_or_id: str, output: Path, dense: bool, overwrite: bool, trust_remote_code: bool
+) -> tuple[int, int]:
+    """Returns how many layers stayed packed, and how many were decoded."""
+    output, folder = output.expanduser().resolve(), model_folder(path_or_id, trust_remote_code)
+    if output == folder.resolve():
+        raise ValueError(f"output must not be the model's own folder, got {output}")
+    checkpoint.check_destination(output, overwrite)
+    job = _Export(folder, trust_remote_code)
+    opened, plain = job.opened, job.plain.state_dict()
+    kept = {
+        name: {key: tensor.to("meta") for key, tensor in tensors.items()}
+        for name in job.parts
+        if not dense and (tensors := job.packed(name)) is not None
+    }
+    quantization = None if dense else job.quantization_config(kept)
+    decoded = [name for name in job.parts if name not in kept]
+    others = [name for name in dict.fromkeys(opened.sources.values()) if name in plain and name not in opened.packed]
+    shapes = {name: opened.stored.shapes[name] for name in others}
+    shapes |= {key: plain[key].to(job.dtype) for key in map(job.dense_key, decoded)}
+    shapes |= {key: tensor for tensors in kept.values() for key, tensor in tensors.items()}
+    has_tokenizer = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
+    tokenizer = read_tokenizer(folder, trust_remote_code) if has_tokenizer else None
+
+    def batches() -> Iterator[Mapping[str, Tensor]]:
+        yield from opened.stored.batches(others)
+        yield from (job.packed(name) or {} for name in kept)
+        yield from map(job.decoded, decoded)
+
+    def write(draft: Path) -> None:
+        checkpoint.write_settings(draft, opened.model, tokenizer, quantization)
+        write_weights(draft, shapes, batches())
+
+    checkpoint.save(output, write, {}, overwrite)
+    return len(kept), len(decoded)

@@ -1,0 +1,1 @@
+"""`Decoder`, sampling, and the architectures whose blocks are fused."""

@@ -1,0 +1,209 @@
+"""`generate`, with transformers' settings, logits processors and stopping rules round a loop of our own."""
+
+import contextlib
+import functools
+import itertools
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+
+from ..decoding import Replayed
+from .families.base import is_covered, transformer_of
+from .static import CACHE_NAMES, StaticModel, takes_static_cache
+
+_PREFILL_ROWS = 8192  # tokens in one pass, which bounds the memory of a long prompt
+_CAPACITY_STEP = 256  # so that similar lengths share a cache and its graph
+_IMPLIED = "position_ids", *CACHE_NAMES  # what transformers makes for a loop, unless given. Ours makes its own
+_OWN_LOOP = "assistant_model", "custom_generate", "synced_gpus", "token_healing", *_IMPLIED
+
+
+class _DeclinedError(Exception):
+    """Why the call must go to `model.generate`."""
+
+
+def _unwrapped(model: Any) -> Any:
+    """PEFT's wrapper adds nothing to plain LoRA, which lives in the layers."""
+    if isinstance(model, GenerationMixin):
+        return model
+    configs = model.peft_config.values()
+    if any(each.peft_type != "LORA" or getattr(each, "alora_invocation_tokens", None) for each in configs):
+        raise _DeclinedError("its adapter is not plain LoRA")
+    return model.get_base_model()
+
+
+def _fingerprint(model: nn.Module) -> list[Any]:
+    """Changes when a module or a tensor is replaced, moved or written."""
+    found: list[Any] = []
+    for module in (modules := [model]):
+        modules += filter(lambda child: child is not None, module._modules.values())  # type: ignore[arg-type]
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__ or module.training:
+            raise _DeclinedError(
+                "it is in training mode" if module.training else "it has hooks, which a graph would skip"
+            )
+        tensors = itertools.chain(module._parameters.values(), module._buffers.values())
+        found += id(module), *[(t.data_ptr(), t.is_inference() or t._version) for t in tensors if t is not None]
+    return found
+
+
+def _padding(mask: Tensor | None, tokens: Tensor) -> Tensor:
+    """How many masked tokens each row starts with."""
+    if mask is None:
+        return tokens.new_zeros(len(tokens))
+    mask = mask.to(tokens.device) != 0
+    if mask.shape != tokens.shape or not (mask[:, -1].all() & (mask[:, 1:] >= mask[:, :-1]).all()):
+        raise _DeclinedError("attention_mask is not padding on the left")
+    return (~mask).sum(1)
+
+
+class Decoder:
+    """Generates from a transformers model with a static cache, fused kernels and, on a GPU, a CUDA graph a step.
+
+    It shares the model's tensors, and keeps the cache and the graph of its last call for the next.
+
+    Args:
+        model: A causal language model, packed or dense, or a PEFT model round one.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
+            raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
+        self.model: Any = model
+        self._lock = threading.Lock()
+        self._seen: list[Any] = []
+        self._engine: Any = None
+        self._kept: tuple[int, int, Any, Replayed] | None = None  # the batch, the capacity, the cache and the step
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[Any]:
+        """The model itself, with an engine that is up to date."""
+        model = _unwrapped(self.model)
+        on_gpu = model.device.type == "cuda"
+        with self._lock, torch.cuda.device(model.device if on_gpu else -1):
+            if torch.is_autocast_enabled(model.device.type):
+                raise _DeclinedError("autocast is on")
+            if _fingerprint(model) != self._seen:
+                self._seen, self._engine, self._kept = [], None, None
+                if any(type(p) is not nn.Parameter or p.device != model.device for p in model.parameters()):
+                    raise _DeclinedError("its weights are not plain tensors on one device")
+                if not is_covered(model) and not (on_gpu and takes_static_cache(model)):
+                    raise _DeclinedError(f"{type(model).__name__} has no static cache")
+                with torch.no_grad():
+                    self._engine = transformer_of(model) if is_covered(model) else StaticModel(model)
+                self._seen = _fingerprint(model)
+            if hasattr(model, "peft_config"):  # which adapters are on is Python's state, and a graph would keep it
+                self._kept = None
+            yield model
+
+    def generate(self, inputs: Tensor | None = None, **options: Any) -> Any:
+        """Takes and returns what `model.generate` does.
+
+        Greedy search and sampling, with or without padding on the left, run here. Anything else, such as beams, goes
+        to `model.generate`, with a warning on a GPU.
+        """
+        try:
+            with self._running() as model:
+                return self._generate(model, inputs, dict(options))
+        except _DeclinedError as reason:
+            if self.model.device.type == "cuda":
+                warnings.warn(f"generating with transformers' slower loop, since {reason}", stacklevel=2)
+        return self.model.generate(inputs, **options)
+
+    def _generate(self, model: Any, inputs: Tensor | None, options: dict[str, Any]) -> Tensor:
+        if given := [name for name in _OWN_LOOP if options.get(name) is not None and options[name] is not False]:
+            raise _DeclinedError(f"{given[0]} is given")
+        # transformers hands neither the streamer nor the tokenizer to a loop from outside.
+        configured = (
+            getattr(options.get("generation_config"), "stop_strings", None) or model.generation_config.stop_strings
+        )
+        if (strings := options.get("stop_strings", configured)) and options.get("tokenizer") is not None:
+            rules = *(options.get("stopping_criteria") or ()), StopStringCriteria(options["tokenizer"], strings)
+            options |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(rules)}
+        loop = functools.partial(self._loop, options.pop("streamer", None))
+        return model.generate(inputs, custom_generate=loop, **options)
+
+    def _start(self, tokens: Tensor, padding: Tensor, capacity: int) -> tuple[Tensor, Replayed]:
+        """The logits after the prompts, and the step that goes on from there."""
+        if not (self._kept and self._kept[0] == len(tokens) and self._kept[1] >= capacity):
+            self._kept, capacity = None, capacity + -capacity % _CAPACITY_STEP
+            engine, cache = self._engine, self._engine.new_cache(len(tokens), capacity)
+            self._kept = len(tokens), capacity, cache, Replayed(lambda tokens: engine(tokens, cache))
+        cache, step = self._kept[2:]
+        cache.reset(padding)
+        for chunk in tokens.split(max(_PREFILL_ROWS // len(tokens), 1), 1):
+            logits = self._engine(chunk, cache)
+        return logits, step
+
+    @torch.inference_mode()
+    def _tokens(
+        self, tokens: Tensor, padding: Tensor, processors: Any, rules: Any, config: Any, streamer: Any
+    ) -> Tensor:
+        logits, step = self._start(tokens, padding, config.max_length - 1)
+        running, pads = tokens.new_ones(len(tokens), dtype=torch.bool), any(hasattr(r, "eos_token_id") for r in rules)
+        while True:
+            scores = processors(tokens, logits.to(torch.float32, copy=True))
+            new = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+            new = new.where(running, config._pad_token_tensor) if pads and len(tokens) > 1 else new
+            tokens = torch.cat([tokens, new[:, None]], 1)
+            running &= ~rules(tokens, None)
+            # A graph is queued before the host waits to see whether it is needed, so that the GPU never idles.
+            ahead, room = step.captured is not None, tokens.shape[1] < config.max_length
+            news = torch.stack([new, running]).to("cpu", non_blocking=ahead)
+            if ahead:
+                arrived = torch.cuda.current_stream().record_event()
+                logits = step(new[:, None]) if room else logits
+                arrived.synchronize()
+            if streamer is not None:
+                streamer.put(news[0].clone())
+            if not (room and news[1].any()):
+                return tokens
+            if not ahead:
+                logits = step(new[:, None])
+
+    def _loop(
+        self,
+        streamer: Any,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Tensor:
+        config, mask = generation_config, model_kwargs.pop("attention_mask", None)
+        if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
+            raise _DeclinedError(f"the mode is {mode}")
+        ignored = *_IMPLIED, "use_cache", "logits_to_keep"
+        others = [name for name in ("return_dict_in_generate", "cache_implementation") if getattr(config, name)]
+        others += [name for name, value in model_kwargs.items() if name not in ignored and value is not None]
+        if others:
+            raise _DeclinedError(f"{others[0]} is given")
+        tokens, known = input_ids.to(model.device, torch.long), model.get_input_embeddings().weight.shape[0]
+        if not tokens.numel():
+            raise ValueError(f"inputs must hold at least one token, got shape {list(tokens.shape)}")
+        if (outside := (tokens < 0) | (tokens >= known)).any():
+            raise ValueError(f"inputs must be token ids from 0 to {known - 1}, got {int(tokens[outside][0])}")
+        padding = _padding(mask, tokens)
+        if streamer is not None:
+            streamer.put(input_ids.cpu())
+        tokens = self._tokens(tokens, padding, logits_processor, stopping_criteria, config, streamer)
+        if streamer is not None:
+            streamer.end()
+        return tokens.to(input_ids.device, copy=True)  # out of inference mode
+
+    def warm_up(self) -> None:
+        """Compiles the GPU kernels for every size now. Otherwise each range of sizes pays for its own on first use."""
+        sizes = sorted({round(_PREFILL_ROWS ** (i / 64)) for i in range(65)})
+        with contextlib.suppress(_DeclinedError), self._running() as model, torch.inference_mode():
+            for rows in sizes if model.device.type == "cuda" else ():
+                shape = (rows, 1) if rows <= 128 else (rows // 16, 16)
+                self._engine(torch.zeros(shape, dtype=torch.long, device=model.device), self._blank(*shape))
+
+    def _blank(self, batch: int, capacity: int) -> Any:
+        cache = self._engine.new_cache(batch, capacity, scratch=True)
+        cache.reset(torch.zeros(batch, dtype=torch.long, device=self.model.device))
+        return cache

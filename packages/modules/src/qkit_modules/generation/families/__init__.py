@@ -1,0 +1,1 @@
+"""The architectures whose blocks are fused."""

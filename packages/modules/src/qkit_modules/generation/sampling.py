@@ -1,0 +1,82 @@
+"""Text from a model: for calibration, and for people."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ..hf.text import well_formed
+from .decoder import Decoder
+
+_COLDEST = 1e-5  # below this temperature logits overflow, and sampling is greedy anyway
+
+
+def continue_tokens(model: Any, prompts: Tensor, count: int, choose: Callable[[Tensor], Tensor]) -> Tensor:
+    """The prompts and exactly `count` more tokens, chosen from the raw logits, whatever the model's settings."""
+
+    def force(_: Tensor, logits: Tensor) -> Tensor:
+        return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0.0)
+
+    prompts, own = prompts.to(model.device), model.generation_config
+    model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False)
+    try:
+        return model.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[force]).cpu()
+    finally:
+        model.generation_config = own
+
+
+def check_tokens(model: Any, tokens: Tensor | None) -> None:
+    known = model.get_input_embeddings().weight.shape[0]
+    if tokens is not None and (highest := int(tokens.max())) >= known:
+        raise ValueError(f"the tokenizer must fit the model's {known} embeddings, but gave token {highest}")
+
+
+def _prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Any:
+    if not (chat and tokenizer.chat_template):
+        return tokenizer(prompt, return_tensors="pt")["input_ids"]
+    messages = [{"role": "user", "content": prompt}]
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refuses a lone user message ({error}): try --raw") from error
+
+
+def reply(
+    model: Any,
+    tokenizer: Any,
+    prompt: str,
+    max_new_tokens: int,
+    temperature: float = 0,
+    chat: bool = True,
+    streamed: bool = False,
+) -> str:
+    """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens.
+
+    A `streamed` model loads its blocks in hooks, so `Decoder` would only decline it, with a warning.
+    """
+    tokens = _prompt_tokens(tokenizer, well_formed("prompt", prompt), chat).to(model.device)
+    length, limit = tokens.shape[1], context_length(model.config)
+    if not 0 < length < limit:
+        raise ValueError(f"prompt must have between 1 and {limit - 1} tokens, got {length}")
+    check_tokens(model, tokens)
+    settings = {"do_sample": True, "temperature": temperature} if temperature >= _COLDEST else {"do_sample": False}
+    output = (model if streamed else Decoder(model)).generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=min(max_new_tokens, limit - length),
+        num_return_sequences=1,
+        return_dict_in_generate=False,
+        tokenizer=tokenizer,
+        **settings,
+    )
+    return str(tokenizer.decode(output[0, length:], skip_special_tokens=True))
+
+
+def context_length(config: Any) -> int:
+    """The most tokens that the model takes, or a million if its config names no limit."""
+    text = config.get_text_config(decoder=True)
+    stated = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    return next((limit for limit in stated if isinstance(limit, int) and limit > 1), 1 << 20)

@@ -1,0 +1,1 @@
+"""Plugs packed layers into other libraries."""

@@ -1,0 +1,1 @@
+"""`from_pretrained`, `save_pretrained` and `dequantize` for packed models."""

@@ -1,0 +1,140 @@
+"""Registers qkit with transformers, so that `from_pretrained` and `save_pretrained` work.
+
+This is imported from within transformers' own import, so it must not import transformers' models until it is used.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ...checkpoints.writing import METHOD, formats_in
+from ...layers import PackedModule
+from ...quantize.recipe import DEFAULT_FORMAT, Recipe
+
+# PEFT's `prepare_model_for_kbit_training` turns checkpointing on only for the methods that it knows. This flag, which
+# nothing else reads, gets that without bitsandbytes' cast to float32, on which the tuned kernels would not run.
+_KBIT_FLAG = "hqq_quantized"
+
+
+@register_quantization_config(METHOD)
+class QkitConfig(QuantizationConfigMixin):
+    """How to quantize a model. The arguments are the options of `qkit quantize`, and the keys of its recipe file.
+
+    Args:
+        bits: By default 4, or the one width that the format has.
+        effort: "fast" or "best"; by default "fast" on a CPU and "best" on a GPU.
+        include, exclude: Patterns for the only layers to quantize, and for those to leave dense.
+        layers: Rules, each a dict with `match` and any of `format`, `bits`, `effort` and `skip`.
+
+    A quantized model's config is one of these too, but lists its layers under `groups`, as a checkpoint does.
+    """
+
+    def __init__(
+        self,
+        format: str = DEFAULT_FORMAT,
+        bits: float | None = None,
+        *,
+        effort: str | None = None,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        layers: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.format, self.bits, self.effort = format, bits, effort
+        self.include, self.exclude, self.layers = include, exclude, layers
+        self.recipe("fast")  # refuses bad settings now
+
+    def recipe(self, usual_effort: str) -> Recipe:
+        settings = {key: value for key, value in vars(self).items() if key != "quant_method" and value is not None}
+        if "format_version" in settings:
+            raise ValueError("config must say how to quantize, but is that of a model that already has been")
+        return Recipe.from_dict({"effort": usual_effort} | settings)
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        if "format_version" in config_dict:
+            formats_in(config_dict)
+            config = cls.__new__(cls)
+            vars(config).update(config_dict)
+        else:
+            config = cls(**{key: value for key, value in config_dict.items() if key != "quant_method"})
+        return (config, kwargs) if return_unused_kwargs else config
+
+
+@register_quantizer(METHOD)
+class QkitQuantizer(HfQuantizer):
+    """Loads a checkpoint straight into packed layers. A dense model is loaded first, and then quantized."""
+
+    quantization_config: QkitConfig
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        from ...checkpoints.loading import Opened
+        from ...hf.folder import read_file
+        from ...hf.stored import Stored
+        from ...hf.swap import swap_in_empty
+
+        if self.pre_quantized:
+            swap_in_empty(model, formats_in(self.quantization_config.to_dict()))
+            if files := kwargs.get("checkpoint_files"):  # transformers would only warn of a missing tensor
+                tensors = {key: t for path in files for key, t in read_file(Path(path))[0].items()}
+                for pair in model.all_tied_weights_keys.items():  # which it ties only after loading
+                    for absent, present in (pair, pair[::-1]):
+                        if present in tensors:
+                            tensors.setdefault(absent, tensors[present])
+                Opened(model, Stored(model, lambda: tensors, converts=False), strict=True)
+        return model
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
+        return [] if self.pre_quantized else weight_conversions  # a checkpoint has the model's own names
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if not self.pre_quantized:
+            from ...quantize.in_memory import quantize_model
+
+            del model.config.quantization_config
+            return quantize_model(model, self.quantization_config)
+        for module in model.modules():
+            if isinstance(module, PackedModule):
+                module.arrange()
+        setattr(model, _KBIT_FLAG, True)
+        return model
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        from .unpack import dequantize
+
+        return dequantize(model, dtype or model.dtype)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def mark_quantized(model: Any, description: Mapping[str, Any]) -> Any:
+    """Makes a model with packed layers what `from_pretrained` would have returned."""
+    vars(model.config).pop("quip_params", None)
+    model.config.quantization_config = QkitConfig.from_dict(description)
+    model.hf_quantizer = QkitQuantizer(model.config.quantization_config, pre_quantized=True)
+    model.is_quantized, model.quantization_method = True, METHOD
+    model._weight_conversions = []  # so that `save_pretrained` keeps the model's own names
+    setattr(model, _KBIT_FLAG, True)
+    return model
+
+
+def mark_dense(model: Any) -> None:
+    """The inverse of `mark_quantized`."""
+    for name in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions", _KBIT_FLAG):
+        vars(model).pop(name, None)
+    for config in (vars(module)["config"] for module in model.modules() if "config" in vars(module)):
+        for name in ("quantization_config", "_is_quantized"):
+            vars(config).pop(name, None)

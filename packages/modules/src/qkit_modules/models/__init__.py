@@ -1,1 +1,0 @@
-"""Whole transformers models: calibration, the pipeline, checkpoints and evaluation."""

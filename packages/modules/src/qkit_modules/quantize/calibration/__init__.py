@@ -1,0 +1,1 @@
+"""The tokens that a model is calibrated on, and the statistics that they give."""

@@ -1,0 +1,1 @@
+"""The passes of quantizing a model."""

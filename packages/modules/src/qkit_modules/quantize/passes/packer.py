@@ -1,0 +1,73 @@
+"""Turns a layer and its statistics into packed weights."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...formats import QuantizedWeight
+from ...hf.experts import dense_stack, is_experts, packed_experts, stack_names
+from ...hf.structure import Plan
+from ...layers import linear_for
+from ..calibration.hessians import ExpertHessians
+from ..ranks import Ranks, Task
+
+_UNREACHED = "no calibration token reached it; quantized without a Hessian"
+
+
+def layers_of(model: Any, plan: Plan) -> dict[Any, list[str]]:
+    """Each module with weights to pack, and their names."""
+    named = (
+        (module, [f"{name}.{stack}" for stack in stack_names(module)] if is_experts(module) else [name])
+        for name, module in model.named_modules()
+    )
+    return {module: names for module, names in named if names[0] in plan.formats}
+
+
+def stand_in(module: Any, names: list[str], packed: Mapping[str, QuantizedWeight]) -> nn.Module:
+    """The packed module for a dense one."""
+    if is_experts(module):
+        return packed_experts(module, {name.rpartition(".")[2]: packed[name] for name in names})
+    return linear_for(packed[names[0]].format, packed[names[0]].tensors, module.bias)
+
+
+class Packer:
+    def __init__(self, model: Any, plan: Plan, seed: int, ranks: Ranks) -> None:
+        self.model, self.plan, self.seed, self.ranks = model, plan, seed, ranks
+        self.names = layers_of(model, plan)
+
+    def layers(self, block: nn.Module) -> list[Any]:
+        return [module for module in block.modules() if module in self.names]
+
+    def calibrates(self, module: nn.Module) -> bool:
+        return any(self.plan.formats[name].calibrates for name in self.names[module])
+
+    def _task(self, name: str, weight: Tensor, quantize: Callable[..., QuantizedWeight], note: str | None) -> Task:
+        def run() -> QuantizedWeight:
+            # Seeded by name, so that a layer's bits do not depend on which other layers are quantized, or where.
+            packed = quantize(seed=zlib.crc32(f"{self.seed} {name}".encode()))
+            return dataclasses.replace(packed, note=note) if note and packed.format.calibrates else packed
+
+        return Task(weight.numel(), run)
+
+    def linear(
+        self, module: nn.Module, weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None = None
+    ) -> dict[str, Task]:
+        form = self.plan.formats[name := self.names[module][0]]
+        quantize = form.quantize if sensitivity is None else functools.partial(form.quantize_weighted, sensitivity)
+        quantize = functools.partial(quantize, weight.detach(), hessian)
+        return {name: self._task(name, weight, quantize, _UNREACHED if hessian is None else None)}
+
+    def experts(self, module: nn.Module, statistics: ExpertHessians | None) -> dict[str, Task]:
+        (hessians, note), tasks = (statistics or ExpertHessians(module)).take(), {}
+        for name, stack, own in zip(self.names[module], stack_names(module), hessians, strict=True):
+            weights = dense_stack(module, stack).detach()
+            quantize = functools.partial(self.plan.formats[name].quantize_stack, weights, own)
+            tasks[name] = self._task(name, weights, quantize, note)
+        return tasks
+
+    def run(self, tasks: Mapping[str, Task]) -> dict[str, QuantizedWeight]:
+        return self.ranks.share(tasks, self.model.device)

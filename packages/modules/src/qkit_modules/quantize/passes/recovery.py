@@ -1,0 +1,93 @@
+"""Tunes a quantized model's scales and norms, so that it predicts like the original."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...formats import QuantizedWeight
+from ...hf.swap import owner_of, swap_in
+from ...layers import QuantizedLinear, attribute
+from ..calibration.gradients import Step, repeatable_gradients
+
+# The rate is this times the root of the divergence, which is about the size of the errors to be undone.
+_RATE, _STEP_TOKENS = 3e-3, 512
+_STRETCHES = 0.5, 1, 2  # of the way that training went; the best is kept, which forgives a poor rate
+
+
+def _student(model: Any, packed: Mapping[str, QuantizedWeight]) -> Any:
+    """A quantized model that shares its dense tensors with `model`."""
+    shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+    student = copy.deepcopy(model, shared)
+    swap_in(student, packed)
+    for name, layer in list(student.named_modules()):
+        if isinstance(layer, QuantizedLinear):  # the plain class, which has no mode that freezes a tensor
+            student.set_submodule(name, QuantizedLinear(layer.format, layer.tensors(), layer.bias))
+    return student
+
+
+def _divergence(model: Any, student: Any, tensors: dict[str, Tensor], window: Tensor) -> Tensor:
+    with torch.no_grad():
+        wanted = model(window[None], use_cache=False).logits[0].float().log_softmax(-1)
+    logits = torch.func.functional_call(student, tensors, window[None], {"use_cache": False}, tie_weights=False).logits
+    terms = wanted.exp() * (wanted - logits[0].float().log_softmax(-1))
+    return terms.masked_fill(wanted == -torch.inf, 0).sum(-1).mean()
+
+
+def recover(
+    model: Any, packed: Mapping[str, QuantizedWeight], windows: Tensor, step: Step
+) -> tuple[dict[str, QuantizedWeight], dict[str, Tensor], tuple[float, float]]:
+    """One pass of distillation. `model` is not changed.
+
+    Returns the layers, the norms by their names in the state dict, and the KL divergence before and after on a part of
+    `windows` that is kept out. Unless that fell, the layers are those given and there are no norms.
+    """
+    student, modules = _student(model, packed), dict(model.named_modules())
+    places = {
+        f"{owner}.{attribute(part, key)}": (name, key)
+        for name, weight in packed.items()
+        for owner, part in [owner_of(modules, name)]
+        for key, tensor in weight.tensors.items()
+        if tensor.shape[-1] in weight.format.shape  # a table's gradient would take nearly as long as all the rest
+    }
+    norms = {f"{name}.weight" for name, module in modules.items() if "Norm" in type(module).__name__}
+    tuned = {name: p.detach() for name, p in student.named_parameters() if name in places or name in norms}
+    frozen = {name: p.detach() for name, p in student.named_parameters(remove_duplicate=False)}
+    # Each number is tuned by a factor, so that one rate suits them all.
+    gains = {name: nn.Parameter(torch.zeros_like(tensor, dtype=torch.float32)) for name, tensor in tuned.items()}
+
+    def current(stretch: float = 1) -> dict[str, Tensor]:
+        return {name: (tensor * (stretch * gains[name]).exp()).to(tensor.dtype) for name, tensor in tuned.items()}
+
+    pieces = [piece for window in windows.to(model.device) for piece in window.split(_STEP_TOKENS)]
+    kept_out = max(len(pieces) // 16, 1)
+    training = [pieces[i] for i in torch.randperm(len(pieces) - kept_out, generator=torch.Generator().manual_seed(0))]
+
+    @torch.no_grad()
+    def score(tensors: dict[str, Tensor]) -> float:
+        return sum(_divergence(model, student, tensors, piece).item() for piece in pieces[-kept_out:]) / kept_out
+
+    before, optimizer = score({}), torch.optim.Adam(gains.values(), betas=(0.8, 0.99))
+    rate = _RATE * max(before, 0) ** 0.5
+    with repeatable_gradients(model.device):
+        for done, piece in enumerate(training):
+            optimizer.param_groups[0]["lr"] = rate * min((done + 1) / 4, 1) * (1 - done / len(training))
+            optimizer.zero_grad()
+            _divergence(model, student, frozen | current(), piece).backward()
+            if nn.utils.clip_grad_norm_(gains.values(), 1.0).isfinite():
+                optimizer.step()
+            step(done + 1, len(training))
+    stored = model.config.dtype or model.dtype  # a norm is judged as it will be saved
+    with torch.no_grad():
+        tries = [{n: t.to(stored).to(t.dtype) if n in norms else t for n, t in current(s).items()} for s in _STRETCHES]
+    after, result = min(((score(each), each) for each in tries), key=lambda pair: pair[0])
+    if not after < before:
+        return dict(packed), {}, (before, before)
+    layers = {name: dataclasses.replace(weight, tensors=dict(weight.tensors)) for name, weight in packed.items()}
+    for place in places.keys() & result.keys():
+        layers[places[place][0]].tensors[places[place][1]] = result.pop(place)
+    return layers, result, (before, after)

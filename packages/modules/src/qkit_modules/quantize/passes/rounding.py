@@ -1,0 +1,62 @@
+"""Quantizes a model's layers a decoder block at a time, each against the original model's activations."""
+
+import contextlib
+from collections.abc import Callable, Collection, Generator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...formats import QuantizedWeight
+from ...hf.experts import is_experts
+from ...hf.structure import Plan, dense_weight
+from ..calibration.hessians import ExpertHessians, LinearHessians
+from ..calibration.lockstep import batches_of, blocks_in_turn
+from ..ranks import Ranks, Task
+from .packer import Packer
+
+
+def quantize_blocks(
+    model: Any,
+    plan: Plan,
+    windows: Tensor | None,
+    seed: int,
+    finished: Collection[int] = (),
+    load: Callable[[nn.Module], None] = lambda block: None,
+    ranks: Ranks = Ranks(),  # noqa: B008 (it is frozen)
+) -> Generator[tuple[int, Mapping[str, QuantizedWeight]]]:
+    """Yields the place of each of `plan.blocks` that is not `finished`, with its packed layers by name.
+
+    The model is not changed.
+
+    Args:
+        windows: Tokens to calibrate on, [count, length]; None if no format needs them.
+        load: Called before a block's weights are read.
+    """
+    packer, linear, experts = Packer(model, plan, seed, ranks), LinearHessians(), dict[nn.Module, ExpertHessians]()
+    waiting = {block: place for place, block in enumerate(plan.blocks) if place not in finished}
+    watched = [module for block in waiting for module in packer.layers(block) if packer.calibrates(module)]
+
+    def pack(block: nn.Module) -> dict[str, QuantizedWeight]:
+        tasks: dict[str, Task] = {}
+        for module in packer.layers(block):
+            if is_experts(module):
+                tasks |= packer.experts(module, experts.pop(module, None))
+            else:
+                tasks |= packer.linear(module, dense_weight(module), linear.take(module))
+        return packer.run(tasks)
+
+    with contextlib.ExitStack() as hooks:
+        for module in watched:
+            if is_experts(module):
+                experts[module] = ExpertHessians(module)
+                hooks.enter_context(module.register_forward_pre_hook(experts[module].add, with_kwargs=True))
+            else:
+                hooks.enter_context(module.register_forward_pre_hook(linear.add))
+        batches = batches_of(windows, model.device) if watched and windows is not None else []
+        turns = blocks_in_turn(model, plan.blocks, batches, head=model.get_output_embeddings())
+        for block in hooks.enter_context(contextlib.closing(turns)):
+            if block in waiting:
+                load(block)
+                yield waiting.pop(block), pack(block)
+            if not waiting:
+                return

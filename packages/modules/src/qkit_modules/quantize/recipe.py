@@ -1,0 +1,123 @@
+"""Which format each layer gets."""
+
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Self
+
+from ..formats import WeightFormat, format_named
+from ..hf.text import read_text
+
+DEFAULT_FORMAT = "trellis"
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern is a glob for one or more whole parts of the dotted name."""
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def _patterns(key: str, value: Any) -> tuple[str, ...]:
+    values = [value] if isinstance(value, str) else value
+    if not isinstance(values, Sequence) or not all(isinstance(each, str) and each for each in values):
+        raise ValueError(f"{key} must be a pattern or a list of patterns, got {value!r}")
+    return tuple(values)
+
+
+def _checked(kind: type, data: Any, what: str) -> dict[str, Any]:
+    known = [field.name for field in fields(kind)]
+    if not isinstance(data, Mapping):
+        raise ValueError(f"{what} must be a table, got {data!r}")
+    if unknown := sorted(data.keys() - known):
+        raise ValueError(f"{what} may have {', '.join(known)}, got {unknown[0]!r}")
+    if isinstance(bits := data.get("bits"), bool) or not isinstance(bits, int | float | None):
+        raise ValueError(f"bits must be a number, got {bits!r}")
+    if not isinstance(data.get("effort"), str | None) or not isinstance(data.get("skip", False), bool):
+        raise ValueError(f"in {what}, effort must be a string and skip true or false, got {dict(data)}")
+    return {key: value for key, value in data.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Rule:
+    match: tuple[str, ...]
+    format: str | None = None
+    bits: float | None = None
+    effort: str | None = None
+    skip: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings for all layers, and rules for some. The last rule that matches decides; `exclude` beats them all."""
+
+    format: str = DEFAULT_FORMAT
+    bits: float | None = None
+    effort: str = "fast"
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    layers: tuple[Rule, ...] = ()
+
+    def __post_init__(self) -> None:
+        for rule in (Rule(()), *self.layers):
+            self._plan(rule, (1, 1))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        settings, rules = _checked(cls, data, "a recipe"), []
+        if not isinstance(entries := settings.pop("layers", ()), list | tuple):
+            raise ValueError(f"layers must be a list of tables, each under [[layers]], got {entries!r}")
+        for entry in entries:
+            entry = _checked(Rule, entry, "an entry of layers")
+            rules.append(Rule(_patterns("match", entry.pop("match", None)), **entry))
+        settings |= {key: _patterns(key, settings.get(key, ())) for key in ("include", "exclude")}
+        return cls(**settings, layers=tuple(rules))
+
+    def _choice(self, rule: Rule) -> tuple[type[WeightFormat], float]:
+        kind = format_named(self.format if rule.format is None else rule.format)
+        inherited = self.bits if kind.name == self.format else None
+        bits = next(each for each in (rule.bits, inherited, kind.usual_bits) if each is not None)
+        if kind.widths and not min(kind.widths) <= bits <= max(kind.widths):
+            raise ValueError(f"bits must be from {min(kind.widths)} to {max(kind.widths)}, got {bits:g}")
+        return kind, bits
+
+    def _plan(self, rule: Rule, shape: tuple[int, int], width: int | None = None) -> WeightFormat:
+        kind, bits = self._choice(rule)
+        bits = (width or int(bits)) if kind.widths else bits
+        return kind.plan(shape, bits, self.effort if rule.effort is None else rule.effort)
+
+    def _rule(self, name: str) -> Rule | None:
+        return next((rule for rule in reversed(self.layers) if _matches(name, rule.match)), None)
+
+    def names(self, name: str) -> bool:
+        """Whether it asks for this layer in particular."""
+        return self._rule(name) is not None or _matches(name, self.include)
+
+    def format_for(self, name: str, shape: tuple[int, int]) -> WeightFormat | None:
+        rule = self._rule(name) or Rule(())
+        if rule.skip or _matches(name, self.exclude) or (self.include and not self.names(name)):
+            return None
+        return self._plan(rule, shape)
+
+    def budget_for(self, name: str) -> float | None:
+        """Its bits, if they are a fraction: the mean of all the layers that have that one."""
+        kind, bits = self._choice(self._rule(name) or Rule(()))
+        return bits if kind.widths and bits % 1 else None
+
+    def at_width(self, name: str, shape: tuple[int, int], width: int) -> WeightFormat:
+        return self._plan(self._rule(name) or Rule(()), shape, width)
+
+    def check_names(self, names: Sequence[str]) -> None:
+        """A pattern that matches nothing is a typing error, which would cost a whole run."""
+        for pattern in (*self.include, *self.exclude, *(pattern for rule in self.layers for pattern in rule.match)):
+            if not any(_matches(name, [pattern]) for name in names):
+                example = names[len(names) // 2]
+                raise ValueError(f"each pattern must match a layer, such as {example!r}, but {pattern!r} matches none")
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    try:
+        data = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"recipe {path} must be TOML: {error}") from error
+    return _checked(Recipe, data, f"recipe {path}")
