@@ -29,14 +29,15 @@ UV = os.environ.get("UV", "uv")  # `uv run` sets it, and need not itself be on t
 INSTALL = {"pip": (*PIP, "install"), "uv": (UV, "pip", "install", f"--python={sys.executable}")}
 QKIT = Path(sys.executable).with_name("qkit")
 
-# What an operation on a GPU calls first, twice over, in each package.
+# What an operation on an H100 looks up first, twice over, in each package.
 CHOOSE_GPU_KERNELS = """
-import warnings, torch
-import qkit_blockwise._ops, qkit_codebooks._ops, qkit_layouts._ops, qkit_routing._ops, qkit_modules.decoding.steps
+import importlib, warnings, torch
 warnings.simplefilter("always")
-for ops in qkit_blockwise._ops, qkit_codebooks._ops, qkit_layouts._ops, qkit_routing._ops:
-    print(ops.FORMS["cuda"]().__name__, ops.FORMS["cuda"]().__name__)
-print(qkit_modules.decoding.steps._gpu_steps().__name__, qkit_modules.decoding.steps._gpu_steps().__name__)
+for name in "blockwise._ops", "codebooks._ops", "layouts._ops", "routing._ops", "modules.decoding.ops":
+    cards = importlib.import_module(f"qkit_{name.partition('.')[0]}._runtime.cards")
+    cards.card_of = lambda device: cards.CARDS["sm_90"]
+    ops = importlib.import_module(f"qkit_{name}").OPS
+    print(ops[torch.device("cuda")].__name__, ops[torch.device("cuda")].__name__)
 """
 
 
@@ -165,7 +166,7 @@ def test_without_a_compiler(clone, asked, tmp_path):
     assert "installed without a C++ compiler" in run(QKIT, "doctor", "--device=cpu", env=bare).stdout
     for (name, _), text in do_the_main_job("trellis", "nf4", env=bare).items():
         package = "codebooks" if name == "trellis" else "blockwise"
-        assert text.count("SlowPathWarning") == text.count(f"SlowPathWarning: qkit-{package} was installed") == 1
+        assert text.count("SlowPathWarning") == text.count(f"qkit slow path: qkit-{package} uses") == 1
     assert_gpus_get_the_references("triton finds no C compiler", env=bare)
 
 

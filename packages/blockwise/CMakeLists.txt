@@ -21,7 +21,7 @@ endif()
 
 file(GLOB SOURCES src/qkit_blockwise/_cpu/*.cpp)
 
-# One library per instruction set; `_cpu/library.py` picks at run time.
+# One library per instruction set; `_runtime/native.py` picks at run time.
 function(add_build name)
   add_library(${name} MODULE ${SOURCES})
   set_target_properties(${name} PROPERTIES

@@ -11,7 +11,7 @@ enable_language(CXX)
 
 file(GLOB SOURCES src/qkit_codebooks/_cpu/*.cpp)
 
-# One library per instruction set; `_cpu/library.py` picks at run time.
+# One library per instruction set; `_runtime/native.py` picks at run time.
 function(add_build name)
   add_library(${name} MODULE ${SOURCES})
   set_target_properties(${name} PROPERTIES

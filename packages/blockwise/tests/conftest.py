@@ -8,11 +8,11 @@ import torch
 from helpers import DEVICE
 from hypothesis import HealthCheck, settings
 from qkit_blockwise import _ops, optim
-from qkit_blockwise._cpu import library
+from qkit_blockwise._runtime import native
 
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
-FORMS = {"reference": "reference", "interpreter": "_gpu.kernels"}
+MODULES = {"reference": "reference", "interpreter": "_gpu.kernels"}
 
 quiet = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=12 if DEVICE == "cpu" else 5, **quiet)
@@ -31,23 +31,23 @@ def _fresh_start():
     optim.GlobalOptimManager.get_instance().initialize()
 
 
-@pytest.fixture(params=["reference", *library.BUILDS, "interpreter"] if DEVICE == "cpu" else ["gpu"])
+@pytest.fixture(params=["reference", *native.BUILDS, "interpreter"] if DEVICE == "cpu" else ["gpu"])
 def backend(request, monkeypatch):
     """Routes the public operations to one set of kernels."""
     name = request.param
     if name == "interpreter":
         pytest.importorskip("triton")
-    if name in FORMS:
-        forms = importlib.import_module(f"qkit_blockwise.{FORMS[name]}")
-        monkeypatch.setitem(_ops.FORMS, "cpu", lambda: forms)
-    elif name in library.BUILDS:
-        assert library.supported_builds(), "the C++ kernels were not built"
-        if name not in library.supported_builds():
+    if name in MODULES:
+        kernels = importlib.import_module(f"qkit_blockwise.{MODULES[name]}")
+        monkeypatch.setitem(_ops.OPS, torch.device("cpu"), kernels)
+    elif name in native.BUILDS:
+        assert native.supported_builds(), "the C++ kernels were not built"
+        if name not in native.supported_builds():
             pytest.skip(f"this processor has no {name}")
         monkeypatch.setenv("QKIT_CPU_BUILD", name)
-    library.library.cache_clear()
+    native.library.cache_clear()
     yield name
-    library.library.cache_clear()
+    native.library.cache_clear()
 
 
 @pytest.fixture(params=["tuned", "triton"] if DEVICE == "cuda" else ["any"])

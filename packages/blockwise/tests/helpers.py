@@ -62,7 +62,7 @@ def shifted(x):
 
 @contextlib.contextmanager
 def on_reference():
-    with mock.patch.dict(_ops.FORMS, {DEVICE: lambda: reference}):
+    with mock.patch.dict(_ops.OPS, {torch.empty(0, device=DEVICE).device: reference}):
         yield
 
 

@@ -6,14 +6,13 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from qkit_codebooks import _ops as _dispatch
-from qkit_codebooks import reference
-from qkit_codebooks._cpu import library
+from qkit_codebooks import _ops, reference
+from qkit_codebooks._runtime import native
 
 DEVICE = os.environ.get("QKIT_TEST_DEVICE", "cpu")
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
-BACKENDS = ["reference", *library.BUILDS, "interpreter"] if DEVICE == "cpu" else ["tuned", "triton"]
+BACKENDS = ["reference", *native.BUILDS, "interpreter"] if DEVICE == "cpu" else ["tuned", "triton"]
 
 settings.register_profile(
     "quick",
@@ -41,18 +40,17 @@ def backend(request, monkeypatch):
     """Routes the public operations to one set of kernels."""
     name = request.param
     if name == "reference":
-        monkeypatch.setitem(_dispatch.FORMS, "cpu", lambda: reference)
+        monkeypatch.setitem(_ops.OPS, torch.device("cpu"), reference)
     elif name == "interpreter":
         pytest.importorskip("triton")
-        monkeypatch.setitem(_dispatch.FORMS, "cpu", lambda: importlib.import_module("qkit_codebooks._gpu.kernels"))
+        monkeypatch.setitem(_ops.OPS, torch.device("cpu"), importlib.import_module("qkit_codebooks._gpu.kernels"))
     elif name == "triton":
-        for module in ("kernels", "cuda_matmul", "cuda_transform"):
-            monkeypatch.setattr(f"qkit_codebooks._gpu.{module}.usable", lambda device: False)
-    elif name in library.BUILDS:
-        assert library.supported_builds(), "the C++ kernels were not built"
-        if name not in library.supported_builds():
+        monkeypatch.setattr("qkit_codebooks._runtime.nvrtc.usable", lambda device: False)
+    elif name in native.BUILDS:
+        assert native.supported_builds(), "the C++ kernels were not built"
+        if name not in native.supported_builds():
             pytest.skip(f"this processor has no {name}")
         monkeypatch.setenv("QKIT_CPU_BUILD", name)
-    library.library.cache_clear()
+    native.library.cache_clear()
     yield name
-    library.library.cache_clear()
+    native.library.cache_clear()

@@ -7,6 +7,7 @@ from helpers import HYB, LATTICE, assert_rows_close, random_layer
 from qkit_codebooks import Code, MatrixSpec, TrellisLayer, fused_trellis_linear, reference
 from qkit_codebooks._gpu.cuda import factored as cuda_layers
 from qkit_codebooks._gpu.cuda import tall as cuda_tall
+from qkit_codebooks._runtime.cards import card_of
 
 
 def layers_for(n, outputs, device, code=LATTICE[3], bias=True):
@@ -76,7 +77,7 @@ def test_real_sizes_on_the_tuned_kernels(n, outputs, kind, device):
 @pytest.mark.parametrize("code", [LATTICE[3], HYB[2], Code(12, 7, 1, "lattice", 9)], ids=["3 bits", "2 bits", "7 bits"])
 @pytest.mark.parametrize("tokens", [*cuda_tall.TILINGS, None])
 def test_each_product_for_many_rows(code, tokens, device, monkeypatch):
-    if device.type != "cuda" or torch.cuda.get_device_capability() != (9, 0):
+    if not card_of(device).is_hopper:
         pytest.skip("needs Hopper")
     monkeypatch.setattr(cuda_tall, "_fastest", lambda *_: tokens)
     monkeypatch.setattr(cuda_tall, "MOST_ROWS", 4096)

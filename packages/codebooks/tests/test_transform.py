@@ -6,7 +6,7 @@ from helpers import assert_rows_close, golden, load, rel, skip_bfloat16_in_inter
 from hypothesis import given
 from hypothesis import strategies as st
 from qkit_codebooks import SlowPathWarning, hadamard, reference
-from qkit_codebooks._checks import warn_slow
+from qkit_codebooks._runtime.warning import warn_slow
 from qkit_codebooks.factors import factor, factor_order, transform_name
 
 

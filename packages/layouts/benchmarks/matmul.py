@@ -12,7 +12,7 @@ DEVICES = ("cuda",)
 
 
 def as_on_other_gpus(x, weight):
-    with mock.patch("qkit_layouts._gpu.cuda.matmul.processors", return_value=0):
+    with mock.patch("qkit_layouts._gpu.cuda.matmul.usable", return_value=False):
         return ql.mxfp4_matmul(x, weight)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from qkit_layouts import _ops
+from qkit_layouts._runtime.cards import card_of
 
 DEVICE = os.environ.get("QKIT_TEST_DEVICE", "cpu")
 ON_CPU = DEVICE == "cpu"
@@ -44,10 +45,10 @@ def gpu(device):
 def _use(name, monkeypatch):
     if name == "interpreter":
         pytest.importorskip("triton")
-        monkeypatch.setitem(_ops.FORMS, "default", lambda: importlib.import_module("qkit_layouts._gpu.kernels"))
+        monkeypatch.setitem(_ops.OPS, torch.device("cpu"), importlib.import_module("qkit_layouts._gpu.kernels"))
     elif name == "triton":
-        monkeypatch.setattr("qkit_layouts._gpu.cuda.matmul.processors", lambda device: 0)
-    elif name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        monkeypatch.setattr("qkit_layouts._gpu.cuda.matmul.usable", lambda device: False)
+    elif name == "hopper" and not card_of(torch.device("cuda")).is_hopper:
         pytest.skip("needs a Hopper GPU")
     return name
 

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import qkit_layouts as ql
 import torch
@@ -114,15 +109,3 @@ def test_swizzling_needs_no_memory_beyond_its_output(gpu, order):
     again = layout.unswizzle_data(swizzled)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert torch.equal(again, data)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton comes with torch on Linux only")
-@pytest.mark.parametrize("arch", ["80", "90"])
-def test_every_kernel_compiles_with_no_gpu(arch, tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "QKIT_CACHE_DIR": str(tmp_path)}
-    script = Path(__file__).with_name("compile_kernels.py")
-    done = subprocess.run([sys.executable, script, arch], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kernels = {"quantize", "dequantize", "swizzle_values", "unswizzle_values", "scales", "matmul", "transposed"}
-    built = {name.removesuffix("_kernel") for name in done.stdout.split()}
-    assert built == kernels | ({"planes", "hopper"} if arch == "90" else set())

@@ -1,10 +1,5 @@
 """The Triton kernels between a block's products, against their references. On a CPU they run in the interpreter."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from qkit_modules.decoding import Attention, Projection, reference
@@ -83,10 +78,3 @@ def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtyp
 def test_a_large_dense_head(outputs, shape, device):
     head, x = torch.nn.Linear(512, outputs, bias=False, device=device), torch.randn(shape, device=device)
     torch.testing.assert_close(Projection(head)(x), (x.double() @ head.weight.double().T).float())
-
-
-def test_the_kernels_compile():
-    script, env = Path(__file__).with_name("compile_triton.py"), os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {f"{name}_kernel" for name in ("norm", "gate", "store", "prefill", "decode")}

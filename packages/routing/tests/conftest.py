@@ -39,5 +39,5 @@ def backend(request, monkeypatch):
         tl = pytest.importorskip("triton.language")
         # The compiler takes `1 << constant`; the interpreter lacks the operator.
         monkeypatch.setattr(tl.constexpr, "__rlshift__", lambda self, n: tl.constexpr(n << self.value), raising=False)
-        monkeypatch.setitem(_ops.FORMS, "default", lambda: importlib.import_module("qkit_routing._gpu.kernels"))
+        monkeypatch.setitem(_ops.OPS, torch.device("cpu"), importlib.import_module("qkit_routing._gpu.kernels"))
     return request.param

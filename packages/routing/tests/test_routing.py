@@ -8,7 +8,7 @@ import torch
 from helpers import assert_same, strided, tensors_of
 from hypothesis import example, given
 from hypothesis import strategies as st
-from qkit_routing._ops import warn_slow
+from qkit_routing._runtime.warning import warn_slow
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 ODD_VALUES = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0])
@@ -115,7 +115,7 @@ def test_every_size_equals_the_cpu(backend, device, tokens, experts, k):
 def test_the_paths_of_huge_batches(backend, device, monkeypatch, enough_blocks, tokens):
     if backend == "reference" or (backend == "interpreter" and tokens > 100):
         pytest.skip("nothing to compare, or minutes in the interpreter")
-    monkeypatch.setattr("qkit_routing._gpu.kernels._ENOUGH_BLOCKS", enough_blocks)
+    monkeypatch.setattr("qkit_routing._gpu.triton.sort._ENOUGH_BLOCKS", enough_blocks)
     logits = torch.randn(tokens, 24).half()
     want = {key: t.to(device) for key, t in tensors_of(qr.routing_torch(logits, 7, n_rows=tokens - 9)).items()}
     assert_same(tensors_of(qr.routing(logits.to(device), 7, n_rows=tokens - 9)), want)

@@ -1,10 +1,5 @@
 """The operations as citizens of torch: opcheck, torch.compile and CUDA graphs; and the kernels' builds."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import qkit_routing as qr
 import torch
@@ -90,29 +85,6 @@ def test_rows_past_2_to_the_31_elements(gpu):
     data, gather, scatter = qr.routing(x[:, :32], 4)
     data.gate_scal = torch.full_like(data.gate_scal, 0.25)
     assert torch.equal(qr.combine(qr.dispatch(x, data, gather), data, scatter), x)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton comes with torch on Linux only")
-@pytest.mark.parametrize("arch", ["80", "90"])
-def test_every_kernel_compiles_with_no_gpu(arch):
-    script, env = Path(__file__).with_name("compile_triton.py"), os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, script, arch], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    built = {name.removesuffix("_kernel") for name in done.stdout.split()}
-    assert built == {
-        "topk",
-        "alone",
-        "rank",
-        "router",
-        "compact",
-        "scan",
-        "tables",
-        "place",
-        "align",
-        "dispatch",
-        "combine",
-        "row_products",
-    }
 
 
 def test_a_tracer_sees_the_op_that_eager_calls_skip(device):

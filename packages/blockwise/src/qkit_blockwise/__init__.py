@@ -1,8 +1,8 @@
 """Blockwise 8-bit, NF4, FP4 and int8 operations and low-bit optimizers, under bitsandbytes' names."""
 
 from . import functional, optim, reference
-from ._checks import SlowPathWarning
-from ._describe import describe_kernels
+from ._ops import describe_kernels
+from ._runtime.warning import SlowPathWarning
 from .functional import *  # noqa: F403
 
 __all__ = ["SlowPathWarning", "describe_kernels", "functional", "optim", "reference"]

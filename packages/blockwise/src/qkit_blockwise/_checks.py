@@ -1,7 +1,5 @@
-"""Errors that name the argument, its value and the rule; and the warning for slow paths."""
+"""Errors that name the argument, its value and the rule."""
 
-import functools
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,15 +7,6 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # in the order of the C++ enum
-
-
-class SlowPathWarning(UserWarning):
-    """An operation runs on slower code than a complete installation would use."""
-
-
-@functools.cache
-def warn_slow(message: str) -> None:
-    warnings.warn(message, SlowPathWarning, stacklevel=2)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

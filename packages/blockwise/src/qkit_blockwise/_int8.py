@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._checks import FLOATS, check_choice, check_tensor, deliver
-from ._ops import operation
+from ._ops import OPS
 
 MAX_DEPTH = 2**17 - 1  # more products of -128 by -128 would overflow int32
 
@@ -35,11 +35,13 @@ def _empty_sums(a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[0], dtype=torch.int32)
 
 
-@operation("int8_matmul", "(Tensor a, Tensor b) -> Tensor", _empty_sums)
-def matmul(forms: ModuleType, a: Tensor, b: Tensor) -> Tensor:
+def _run_matmul(kernels: ModuleType, a: Tensor, b: Tensor) -> Tensor:
     check_tensor("A", a, (torch.int8,))
     _check_weight(a, b)
-    return forms.int8_matmul(a.contiguous(), b.contiguous()) if a.numel() and b.numel() else _empty_sums(a, b).zero_()
+    return kernels.int8_matmul(a.contiguous(), b.contiguous()) if a.numel() and b.numel() else _empty_sums(a, b).zero_()
+
+
+matmul = OPS.define("int8_matmul", "(Tensor a, Tensor b) -> Tensor", _empty_sums, run=_run_matmul)
 
 
 def _zero_codes(x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,23 +49,24 @@ def _zero_codes(x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_zeros(x.shape, dtype=torch.int8), scales, outliers
 
 
-@operation("int8_quantize", "(Tensor x, float threshold) -> (Tensor, Tensor, Tensor)", _zero_codes)
-def quantize(forms: ModuleType, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+def _run_quantize(kernels: ModuleType, x: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, row scales, and a mask of the outlier columns."""
     check_tensor("A", x, FLOATS)
     check_choice("the number of A's dimensions", x.dim(), (2,))
-    return forms.int8_quantize(x.contiguous(), threshold) if x.numel() else _zero_codes(x, threshold)
+    return kernels.int8_quantize(x.contiguous(), threshold) if x.numel() else _zero_codes(x, threshold)
+
+
+quantize = OPS.define(
+    "int8_quantize", "(Tensor x, float threshold) -> (Tensor, Tensor, Tensor)", _zero_codes, run=_run_quantize
+)
 
 
 def _empty_output(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-@operation(
-    "int8_linear", "(Tensor x, Tensor weight, Tensor scales, Tensor? bias, float threshold) -> Tensor", _empty_output
-)
-def linear(
-    forms: ModuleType, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
+def _run_linear(
+    kernels: ModuleType, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
 ) -> Tensor:
     check_tensor("A", x, FLOATS)
     _check_weight(x, weight)
@@ -73,7 +76,7 @@ def linear(
         bias = bias.contiguous()
     if x.numel() == 0 or weight.numel() == 0:
         return _empty_output(x, weight).zero_().add_(0 if bias is None else bias)
-    return forms.int8_linear(x.contiguous(), weight.contiguous(), scales.contiguous(), bias, threshold)
+    return kernels.int8_linear(x.contiguous(), weight.contiguous(), scales.contiguous(), bias, threshold)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -85,7 +88,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, None, grad.sum(0) if ctx.needs_input_grad[3] else None, None
 
 
-torch.library.register_autograd(linear, _backward, setup_context=_keep)
+linear = OPS.define(
+    "int8_linear",
+    "(Tensor x, Tensor weight, Tensor scales, Tensor? bias, float threshold) -> Tensor",
+    _empty_output,
+    _backward,
+    _keep,
+    run=_run_linear,
+)
 
 
 def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None, dtype: torch.dtype = torch.int32) -> Tensor:

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ._checks import FLOATS, check_choice, check_int, check_tensor, deliver
 from ._coded import BLOCKSIZES_4BIT, SCHEMA, Coded
-from ._ops import FORMS, KERNELS, operation, unobserved
+from ._ops import OPS
 from ._quant_state import QuantState
 from ._quantize import coded_4bit
 
 _INDICES = (torch.int32, torch.int64)
-_STATES: tuple[type, ...] = (QuantState,)  # any other may compute its attributes
 
 
 def _empty_product(
@@ -53,13 +52,45 @@ def _check_rows(x: Tensor, experts: int, counts: Tensor, gather: Tensor | None, 
                 )
 
 
-@operation(
-    "matmul_4bit",
-    f"(Tensor x, Tensor? bias, Tensor? counts, Tensor? gather, int top_k, bool transposed, {SCHEMA}) -> Tensor",
-    _empty_product,
-)
-def product(
-    forms: ModuleType,
+def _is_usual(x: Tensor, bias: Tensor | None, w: Coded, transposed: bool) -> bool:
+    """Whether a kernel can take a dense product as it is. False for a faulty one.
+
+    On a small layer the general path's checks take longer than the kernel. These are the same rules with no wording.
+    """
+    codes, table, absmax, nested_absmax, nested_table, offset, shape, blocksize, nested_blocksize, _ = w
+    if len(shape) != 2:
+        return False
+    (N, K), device, dtype, sizes = shape, x.device, x.dtype, x.shape
+    if not (type(N) is type(K) is type(blocksize) is int and N > 0 and K > 0 and blocksize in BLOCKSIZES_4BIT):
+        return False
+    if not (len(sizes) == 2 and sizes[1] == (N if transposed else K) and dtype in FLOATS and (count := x.numel())):
+        return False
+    blocks, single = -(-N * K // blocksize), torch.float32
+    wanted: list[Any] = [(x, dtype, count), (codes, torch.uint8, (N * K + 1) // 2), (table, single, 16)]
+    if nested_absmax is nested_table is offset is None:
+        wanted.append((absmax, single, blocks))
+    elif type(nested_blocksize) is int and nested_blocksize > 0:
+        wanted += (absmax, torch.uint8, blocks), (nested_absmax, single, -(-blocks // nested_blocksize))
+        wanted += (nested_table, single, 256), (offset, single, 1)
+    else:
+        return False
+    if bias is not None:
+        wanted.append((bias if bias.dim() == 1 else None, dtype, K if transposed else N))
+    for tensor, its_dtype, count in wanted:
+        if (
+            not isinstance(tensor, Tensor)
+            or tensor.dtype is not its_dtype
+            or tensor.numel() != count
+            or tensor.device != device
+        ):
+            return False
+        if tensor.layout is not torch.strided or not tensor.is_contiguous():
+            return False
+    return True
+
+
+def _run_product(
+    kernels: ModuleType,
     x: Tensor,
     bias: Tensor | None,
     counts: Tensor | None,
@@ -69,7 +100,10 @@ def product(
     *weight: Any,
 ) -> Tensor:
     """x Wᵀ + bias, or x W if `transposed`; with `counts`, expert by expert."""
-    w = Coded(*weight).checked(x.device)
+    w = Coded(*weight)
+    if counts is gather is None and _is_usual(x, bias, w, transposed):
+        return kernels.matmul_4bit(x, w, bias, transposed)
+    w = w.checked(x.device)
     check_tensor("A", x, FLOATS)
     check_choice("the number of A's dimensions", x.dim(), (2,))
     check_choice("the bits of a code", w.bits, (4,))
@@ -84,9 +118,9 @@ def product(
     if w.size == 0 or (x if gather is None else gather).shape[0] == 0:
         return _without_products(_empty_product(x, bias, counts, gather, top_k, transposed, *w), bias, counts)
     if counts is None:
-        return forms.matmul_4bit(x.contiguous(), w, bias, transposed)
+        return kernels.matmul_4bit(x.contiguous(), w, bias, transposed)
     gather = None if gather is None else gather.contiguous()
-    return forms.grouped_matmul_4bit(x.contiguous(), w, counts.contiguous(), gather, top_k, bias, transposed)
+    return kernels.grouped_matmul_4bit(x.contiguous(), w, counts.contiguous(), gather, top_k, bias, transposed)
 
 
 def _expert_of_each_row(counts: Tensor, rows: int) -> Tensor:
@@ -117,7 +151,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     counts, gather, *tensors = ctx.saved_tensors
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
-        grad_x = _run(grad, None, counts, None, 1, not ctx.transposed, *tensors, *ctx.layout)
+        grad_x = product(grad, None, counts, None, 1, not ctx.transposed, *tensors, *ctx.layout)
         if gather is not None:
             grad_x = _sum_by(gather // ctx.top_k, grad_x, ctx.x_rows)
     if ctx.needs_input_grad[1] and counts is None:
@@ -127,98 +161,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_bias, *[None] * 14
 
 
-torch.library.register_autograd(product, _backward, setup_context=_keep)
-
-
-def _is_plain(x: Tensor, bias: Tensor | None, w: Coded, transposed: bool) -> bool:
-    """Whether a kernel can take a dense product as it is, and nothing else needs to see it. False for a faulty one.
-
-    On a small layer the general path's checks take longer than the kernel. These are the same rules with no wording.
-    """
-    codes, table, absmax, nested_absmax, nested_table, offset, shape, blocksize, nested_blocksize, _ = w
-    if x is None or not unobserved(x, bias, *w[:6]) or shape is None or len(shape) != 2:
-        return False
-    (N, K), device, dtype, sizes = shape, x.device, x.dtype, x.shape
-    if not (type(N) is type(K) is type(blocksize) is int and N > 0 and K > 0 and blocksize in BLOCKSIZES_4BIT):
-        return False
-    if not (sizes and sizes[-1] == (N if transposed else K) and dtype in FLOATS and (count := x.numel())):
-        return False
-    blocks, single = -(-N * K // blocksize), torch.float32
-    wanted: list[Any] = [(x, dtype, count), (codes, torch.uint8, (N * K + 1) // 2), (table, single, 16)]
-    if nested_absmax is nested_table is offset is None:
-        wanted.append((absmax, single, blocks))
-    elif type(nested_blocksize) is int and nested_blocksize > 0:
-        wanted += (absmax, torch.uint8, blocks), (nested_absmax, single, -(-blocks // nested_blocksize))
-        wanted += (nested_table, single, 256), (offset, single, 1)
-    else:
-        return False
-    if bias is not None:
-        wanted.append((bias if bias.dim() == 1 else None, dtype, K if transposed else N))
-    for tensor, its_dtype, count in wanted:
-        if tensor is None or tensor.dtype is not its_dtype or tensor.numel() != count or tensor.device != device:
-            return False
-        if tensor.layout is not torch.strided or not tensor.is_contiguous():
-            return False
-    if table.requires_grad or absmax.requires_grad:
-        return False
-    kind = device.type  # autocast would lower the precision of the products inside, unless x has its dtype already
-    return kind in FORMS and not (
-        torch.is_autocast_enabled(kind) and (kind == "cpu" or dtype is not torch.get_autocast_dtype(kind))
-    )
-
-
-class _EagerProduct(torch.autograd.Function):
-    """The op's own gradient. A registered op spends three times as long on its sixteen arguments."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, rest: tuple[Any, ...], plain: Coded | None) -> Tensor:
-        _keep(ctx, (x, bias, *rest), None)
-        return _kernel(x, bias, rest, plain)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, *grads)[:4]
-
-
-def _kernel(x: Tensor, bias: Tensor | None, rest: tuple[Any, ...], plain: Coded | None) -> Tensor:
-    if plain is None:
-        return KERNELS["matmul_4bit"](x, bias, *rest)
-    return FORMS[x.device.type]().matmul_4bit(x, plain, bias, rest[3])
-
-
-def _eagerly(x: Tensor, bias: Tensor | None, rest: tuple[Any, ...], plain: Coded | None) -> Tensor:
-    """`plain` is the weight, if the call `_is_plain`."""
-    if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
-        return _EagerProduct.apply(x, bias, rest, plain)
-    return _kernel(x, bias, rest, plain)
-
-
-def _run(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    """`product`, past the dispatcher where that changes nothing."""
-    counts, gather, _, transposed, codes, _, absmax = rest[:7]
-    if counts is gather is None and _is_plain(x, bias, w := Coded(*rest[4:]), transposed):
-        return _eagerly(x, bias, rest, w)
-    if unobserved(x, bias, counts, gather, codes, absmax):
-        return _eagerly(x, bias, rest, None)
-    return product(x, bias, *rest)
-
-
-def _at_once(A: Any, B: Any, state: Any, bias: Any, low_first: bool) -> Tensor | None:
-    """The product for the usual call, or None for any other."""
-    if type(state) not in _STATES:
-        return None
-    if (inner := state.state2) is None:
-        nested, nested_blocksize = (None, None, state.offset), 256
-    elif type(inner) in _STATES and inner.state2 is None and state.offset is not None:
-        nested, nested_blocksize = (inner.absmax, inner.code, state.offset), inner.blocksize
-    else:
-        return None
-    w = Coded(B, state.code, state.absmax, *nested, state.shape, state.blocksize, nested_blocksize, low_first)
-    if not _is_plain(A, bias, w, False):
-        return None
-    if A.dim() == 2:
-        return _eagerly(A, bias, (None, None, 1, False, *w), w)
-    return _eagerly(A.view(-1, w.shape[1]), bias, (None, None, 1, False, *w), w).view(*A.shape[:-1], w.shape[0])
+product = OPS.define(
+    "matmul_4bit",
+    f"(Tensor x, Tensor? bias, Tensor? counts, Tensor? gather, int top_k, bool transposed, {SCHEMA}) -> Tensor",
+    _empty_product,
+    _backward,
+    _keep,
+    run=_run_product,
+    shortcut=True,
+)
 
 
 def _multiply(
@@ -238,8 +189,8 @@ def _multiply(
         check_tensor("bias", bias, FLOATS)
         bias = bias.to(A.dtype)
     if A.dim() == 2 or counts is not None:
-        return _run(A, bias, counts, gather, top_k, False, *w)
-    y = _run(A.flatten(0, -2) if A.dim() > 1 else A[None], bias, None, None, 1, False, *w)
+        return product(A, bias, counts, gather, top_k, False, *w)
+    y = product(A.flatten(0, -2) if A.dim() > 1 else A[None], bias, None, None, 1, False, *w)
     return y.view(*A.shape[:-1], y.shape[1])
 
 
@@ -256,8 +207,7 @@ def matmul_4bit(
 
     `quant_state.code` may be any 16 values. Gradients reach A and bias.
     """
-    if (y := _at_once(A, B, quant_state, bias, low_nibble_first)) is None:
-        y = _multiply(A, B, quant_state, bias, low_nibble_first)
+    y = _multiply(A, B, quant_state, bias, low_nibble_first)
     return y if out is None else deliver(("out", out, y))[0]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._checks import FLOATS, check_choice, check_int, check_tensor, deliver
 from ._coded import BLOCKSIZES_4BIT, SCHEMA, Coded
-from ._ops import operation
+from ._ops import OPS
 from ._quant_state import QuantState, coded
 from ._tables import SIZES, builtin, table_beside
 
@@ -21,8 +21,9 @@ def _empty_codes(x: Tensor, table: Tensor | None, kind: str, blocksize: int) -> 
     return codes, x.new_empty((count + blocksize - 1) // blocksize, dtype=torch.float32)
 
 
-@operation("encode", "(Tensor x, Tensor? table, str kind, int blocksize) -> (Tensor, Tensor)", _empty_codes)
-def encode(forms: ModuleType, x: Tensor, table: Tensor | None, kind: str, blocksize: int) -> tuple[Tensor, Tensor]:
+def _run_encode(
+    kernels: ModuleType, x: Tensor, table: Tensor | None, kind: str, blocksize: int
+) -> tuple[Tensor, Tensor]:
     """Flat codes and scales, by the built-in table `kind`, or by `table` if `kind` is "custom"."""
     check_tensor("A", x, FLOATS)
     check_choice("kind", kind, SIZES if table is None else ("custom",))
@@ -35,18 +36,25 @@ def encode(forms: ModuleType, x: Tensor, table: Tensor | None, kind: str, blocks
         check_tensor("code", table, (torch.float32,), x.device, shape=(256,))
     if x.numel() == 0:
         return _empty_codes(x, table, kind, blocksize)
-    return forms.encode(x.contiguous().view(-1), table, blocksize, kind)
+    return kernels.encode(x.contiguous().view(-1), table, blocksize, kind)
+
+
+encode = OPS.define(
+    "encode", "(Tensor x, Tensor? table, str kind, int blocksize) -> (Tensor, Tensor)", _empty_codes, run=_run_encode
+)
 
 
 def _empty_values(*arguments: Any) -> Tensor:
     return arguments[0].new_empty(Coded(*arguments[:-1]).shape, dtype=arguments[-1])
 
 
-@operation("decode", f"({SCHEMA}, ScalarType dtype) -> Tensor", _empty_values)
-def decode(forms: ModuleType, *arguments: Any) -> Tensor:
+def _run_decode(kernels: ModuleType, *arguments: Any) -> Tensor:
     w, dtype = Coded(*arguments[:-1]).checked(arguments[0].device), arguments[-1]
     check_choice("quant_state.dtype", dtype, FLOATS)
-    return forms.decode(w, dtype) if w.size else _empty_values(*arguments)
+    return kernels.decode(w, dtype) if w.size else _empty_values(*arguments)
+
+
+decode = OPS.define("decode", f"({SCHEMA}, ScalarType dtype) -> Tensor", _empty_values, run=_run_decode)
 
 
 def _nest(state: QuantState, blocksize: int) -> None:

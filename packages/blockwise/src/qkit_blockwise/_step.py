@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ._checks import FLOATS, check_tensor
-from ._ops import forms_for
+from ._ops import OPS
 from ._rules import ADEMAMIX, BLOCK, Batch, Slots
 from ._tables import builtin
 
@@ -72,10 +72,10 @@ def run(
         on_host = batch.lr.is_cpu or batch.lr.device != device
         batch = batch._replace(lr=float(batch.lr) if on_host else batch.lr.float())
     live = batch.slots if all(counts) else batch.slots.chosen(counts)
-    batch, forms = batch._replace(slots=live if contiguous else live.mapped(Tensor.contiguous)), forms_for(device.type)
+    batch, kernels = batch._replace(slots=live if contiguous else live.mapped(Tensor.contiguous)), OPS[device]
     squares = clips = None
     if max_unorm:
-        squares = forms.step_squares(batch) if live.p else torch.zeros(0, 2, dtype=torch.float64, device=device)
+        squares = kernels.step_squares(batch) if live.p else torch.zeros(0, 2, dtype=torch.float64, device=device)
         if combine is not None and all(counts):
             combine(squares)
         elif combine is not None:
@@ -83,7 +83,7 @@ def run(
         ratio = max_unorm * (squares[:, 0] / squares[:, 1]).sqrt()
         clips = torch.where((ratio < 1) & (squares[:, 0] > 0), ratio, 1).float()
     if live.p:
-        forms.step(batch, clips)
+        kernels.step(batch, clips)
     for name in () if contiguous else ("p", "state1", "state2", "absmax1", "absmax2"):
         for original, stepped in zip(getattr(live, name) or (), getattr(batch.slots, name) or (), strict=True):
             if stepped is not original:

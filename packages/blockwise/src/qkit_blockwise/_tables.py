@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._checks import check_choice
-from ._ops import operation
+from ._ops import OPS
 
 _NF4_NEGATIVE = [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036]
 _NF4_POSITIVE = [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
@@ -40,13 +40,18 @@ def builtin(kind: str, device: torch.device) -> Tensor:
     return torch.from_numpy(values).to(device)
 
 
-@operation(
-    "table", "(Tensor like, str kind) -> Tensor", lambda like, kind: like.new_empty(SIZES[kind], dtype=torch.float32)
-)
-def table_beside(_: object, like: Tensor, kind: str) -> Tensor:
+def _run_table(_: object, like: Tensor, kind: str) -> Tensor:
     """A new copy of a table on the device of `like`. As an op it can stand in compiled and captured graphs."""
     check_choice("kind", kind, SIZES)
     return builtin(kind, like.device).clone()
+
+
+table_beside = OPS.define(
+    "table",
+    "(Tensor like, str kind) -> Tensor",
+    lambda like, kind: like.new_empty(SIZES[kind], dtype=torch.float32),
+    run=_run_table,
+)
 
 
 def ranking(table: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,18 +8,11 @@ from torch import Tensor
 
 from . import _step
 from ._checks import FLOATS, check_choice, check_int, check_tensor
-from ._ops import operation
+from ._ops import OPS
 from ._rules import RULES, Batch, Settings, Slots
 
 
-@operation(
-    "update",
-    "(Tensor(a!) p, Tensor g, Tensor(b!) state1, Tensor(c!)? state2, Tensor(d!)? absmax1, Tensor(e!)? absmax2, "
-    "Tensor? qmap1, Tensor? qmap2, Tensor(f!)? unorm_vec, Tensor lr, SymInt step, str name, float[] settings, "
-    "bool skip_zeros, int? seed) -> ()",
-    lambda *arguments: None,
-)
-def update(forms: ModuleType, *arguments: Any) -> None:
+def _run_update(kernels: ModuleType, *arguments: Any) -> None:
     *tensors, qmap1, qmap2, unorm_vec, lr, step, name, numbers, skip_zeros, seed = arguments
     check_choice("optimizer_name", name, RULES)
     check_int("step", step, 1)
@@ -42,6 +35,16 @@ def update(forms: ModuleType, *arguments: Any) -> None:
     if unorm_vec is not None and squares is not None:
         unorm_vec.copy_(squares[:, 1].sum())
     torch.autograd.graph.increment_version([tensor for tensor in (p, *tensors[2:]) if tensor is not None])
+
+
+update = OPS.define(
+    "update",
+    "(Tensor(a!) p, Tensor g, Tensor(b!) state1, Tensor(c!)? state2, Tensor(d!)? absmax1, Tensor(e!)? absmax2, "
+    "Tensor? qmap1, Tensor? qmap2, Tensor(f!)? unorm_vec, Tensor lr, SymInt step, str name, float[] settings, "
+    "bool skip_zeros, int? seed) -> ()",
+    lambda *arguments: None,
+    run=_run_update,
+)
 
 
 def _update(p: Tensor, g: Tensor, *others: Tensor | None, lr: float | Tensor, rest: tuple[Any, ...]) -> None:

@@ -1,8 +1,8 @@
 """Trellis-coded weights for PyTorch, bit-compatible with QTIP."""
 
 from . import reference
-from ._checks import SlowPathWarning
-from ._describe import describe_kernels
+from ._ops import describe_kernels
+from ._runtime.warning import SlowPathWarning
 from .code import Code
 from .codebook import Codebook
 from .fused import fused_trellis_linear

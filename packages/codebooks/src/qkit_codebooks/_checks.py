@@ -1,22 +1,11 @@
-"""Argument checks and the slow-path warning, shared by every operation."""
+"""Argument checks, shared by every operation."""
 
-import functools
-import warnings
 from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-class SlowPathWarning(UserWarning):
-    """An operation runs on its PyTorch reference where a kernel would be expected."""
-
-
-@functools.cache
-def warn_slow(message: str) -> None:
-    warnings.warn(message, SlowPathWarning, stacklevel=2)
 
 
 def check_int(name: str, value: object, low: int, high: int | None = None) -> None:

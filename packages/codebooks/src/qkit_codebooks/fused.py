@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import reference
 from ._checks import check_float, check_same_device
-from ._gpu.cuda import factored as cuda_layers
+from ._gpu.cuda import factored
+from ._ops import OPS
 from .linear import check_scales, trellis_linear
 from .reference.layer import layer_input
-from .spec import TrellisLayer
+from .spec import TrellisLayer, spec_of
 
 
 def _check(
@@ -38,12 +42,38 @@ def _check(
         check_scales(x, SU, SV, bias, spec)
 
 
-def _unwatched(*tensors: Tensor | None) -> bool:
-    """Whether neither autograd nor a tracer needs to see the steps."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return False
-    records, plain = torch.is_grad_enabled(), (Tensor, torch.nn.Parameter)
-    return all(t is None or (type(t) in plain and not (records and t.requires_grad)) for t in tensors)
+def _one_by_one(x: Tensor, layers: Sequence[TrellisLayer], *steps: Any) -> tuple[Tensor, Tensor]:
+    z, total = layer_input(x, *steps)
+    outputs = [trellis_linear(z.to(x.dtype), *layer) for layer in layers]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1), total
+
+
+def _run(kernels: ModuleType, x: Tensor, *arguments: Any) -> list[Tensor]:
+    """The outputs, and the sum if there is a residual: an op may not return its own input."""
+    gated, residual, alpha, norm, eps, *columns, specs = arguments
+    layers = list(map(TrellisLayer, *columns, map(spec_of, specs)))
+    if kernels is not reference and x.is_cuda and x.numel() and factored.covers(x, layers, norm):
+        prologue = factored.Prologue(gated, residual is not None, alpha, norm is not None, eps)
+        rows = -1, x.shape[-1]
+        y, total = factored.run(
+            x.reshape(rows), layers, prologue, None if residual is None else residual.reshape(rows), norm
+        )
+        y, total = y.view(*x.shape[:-1], -1), total.view(x.shape)
+    else:
+        y, total = _one_by_one(x, layers, *arguments[:5])
+    return [y] if residual is None else [y, total.contiguous()]
+
+
+def _new_outputs(x: Tensor, gated: bool, residual: Tensor | None, *arguments: Any) -> list[Tensor]:
+    y = x.new_empty(*x.shape[:-1], sum(spec_of(spec).out_features for spec in arguments[-1]))
+    return [y] if residual is None else [y, x.new_empty(x.shape)]
+
+
+_SCHEMA = (
+    "(Tensor x, bool gated, Tensor? residual, float alpha, Tensor? norm, float eps, "
+    "Tensor[] trellis, Tensor?[] tlut, Tensor[] SU, Tensor[] SV, Tensor?[] bias, str[] specs) -> Tensor[]"
+)
+_fused = OPS.define("fused_trellis_linear", _SCHEMA, _new_outputs, run=_run, shortcut=True)
 
 
 def fused_trellis_linear(
@@ -70,13 +100,9 @@ def fused_trellis_linear(
     if not (math.isfinite(alpha) and 0 <= eps < math.inf):
         raise ValueError(f"alpha and eps must be finite, and eps not negative, got {alpha} and {eps}")
     tensors = x, residual, norm, *(tensor for layer in layers for tensor in layer[:5])
-    if x.is_cuda and x.numel() and _unwatched(*tensors) and cuda_layers.covers(x, layers, norm):
-        steps = cuda_layers.Prologue(bool(gated), residual is not None, float(alpha), norm is not None, float(eps))
-        rows = -1, x.shape[-1]
-        y, total = cuda_layers.run(
-            x.reshape(rows), layers, steps, None if residual is None else residual.reshape(rows), norm
-        )
-        return y.view(*x.shape[:-1], -1), total.view(x.shape)
-    z, total = layer_input(x, gated, residual, alpha, norm, eps)
-    outputs = [trellis_linear(z.to(x.dtype), *layer) for layer in layers]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1), total
+    steps = bool(gated), residual, float(alpha), norm, float(eps)
+    if x.is_cuda and not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
+        *columns, specs = map(list, zip(*layers, strict=True))
+        y, *total = _fused(x, *steps, *columns, [spec.key for spec in specs])
+        return y, total[0] if total else x
+    return _one_by_one(x, layers, *steps)

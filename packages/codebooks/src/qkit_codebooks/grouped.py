@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._checks import check_float, check_int, check_same_device, check_shape, check_tensor
-from ._ops import forms_for, operation
+from ._ops import OPS, kernels_for
 from .spec import MatrixSpec, spec_of
 from .transform import sharded_hadamard
 
@@ -62,37 +62,34 @@ def _new_output(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty((x if gather is None else gather).shape[0], spec_of(spec).out_features)
 
 
-@operation("grouped_trellis_matmul", f"(Tensor x, Tensor trellis, Tensor? tlut, {_ROUTING}) -> Tensor")
-def _matmul(forms: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
+def _run_matmul(kernels: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
     *stored, counts, spec, gather, top_k = arguments
     _check_routing(x, counts, gather, top_k)
-    return forms_for(forms, x.dtype).grouped_trellis_matmul(x, *stored, counts, spec_of(spec), gather, top_k)
+    return kernels_for(kernels, x.dtype).grouped_trellis_matmul(x, *stored, counts, spec_of(spec), gather, top_k)
 
 
-@operation(
-    "grouped_trellis_linear",
-    f"(Tensor x, Tensor trellis, Tensor? tlut, Tensor SU, Tensor SV, Tensor? bias, {_ROUTING}) -> Tensor",
-)
-def _linear(forms: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
+def _run_linear(kernels: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
     *stored, counts, key, gather, top_k = arguments
     _check_routing(x, counts, gather, top_k)
     spec = spec_of(key)
-    forms = forms_for(forms, x.dtype, spec.in_features // spec.in_shards, spec.out_features // spec.out_shards)
-    return forms.grouped_trellis_linear(x, *stored, counts, spec, gather, top_k)
+    kernels = kernels_for(kernels, x.dtype, spec.in_features // spec.in_shards, spec.out_features // spec.out_shards)
+    return kernels.grouped_trellis_linear(x, *stored, counts, spec, gather, top_k)
 
 
-_matmul.register_fake(_new_output)
-_linear.register_fake(_new_output)
+def _run_transposed(kernels: ModuleType, y: Tensor, *arguments: Any) -> Tensor:
+    return kernels_for(kernels, y.dtype).grouped_transposed_matmul(y, *arguments[:-1], spec_of(arguments[-1]))
 
 
-@operation("grouped_transposed_matmul", "(Tensor y, Tensor trellis, Tensor? tlut, Tensor counts, str spec) -> Tensor")
-def _transposed(forms: ModuleType, y: Tensor, *arguments: Any) -> Tensor:
-    return forms_for(forms, y.dtype).grouped_transposed_matmul(y, *arguments[:-1], spec_of(arguments[-1]))
-
-
-@_transposed.register_fake
 def _new_input(y: Tensor, *arguments: Any) -> Tensor:
     return y.new_empty(y.shape[0], spec_of(arguments[-1]).in_features)
+
+
+_transposed = OPS.define(
+    "grouped_transposed_matmul",
+    "(Tensor y, Tensor trellis, Tensor? tlut, Tensor counts, str spec) -> Tensor",
+    _new_input,
+    run=_run_transposed,
+)
 
 
 def _sources(ctx: Any, rows: int, counts: Tensor, gather: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -126,6 +123,16 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _sum_by(_transposed(grad, trellis, tlut, counts, ctx.key), tokens, ctx.tokens), *(None,) * 6
 
 
+_matmul = OPS.define(
+    "grouped_trellis_matmul",
+    f"(Tensor x, Tensor trellis, Tensor? tlut, {_ROUTING}) -> Tensor",
+    _new_output,
+    _matmul_backward,
+    _keep_operands,
+    run=_run_matmul,
+)
+
+
 def _keep_layer(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, trellis, tlut, SU, SV, _, counts, ctx.key, gather, ctx.top_k = inputs
     ctx.save_for_backward(x if SU.requires_grad or SV.requires_grad else None, trellis, tlut, SU, SV, counts, gather)
@@ -153,8 +160,14 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, None, grad_SU, grad_SV, _sum_by(grad, experts, count) if needs_bias else None, *(None,) * 4
 
 
-_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
-_linear.register_autograd(_linear_backward, setup_context=_keep_layer)
+_linear = OPS.define(
+    "grouped_trellis_linear",
+    f"(Tensor x, Tensor trellis, Tensor? tlut, Tensor SU, Tensor SV, Tensor? bias, {_ROUTING}) -> Tensor",
+    _new_output,
+    _linear_backward,
+    _keep_layer,
+    run=_run_linear,
+)
 
 
 def grouped_trellis_matmul(

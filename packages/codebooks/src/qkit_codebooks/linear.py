@@ -7,24 +7,20 @@ import torch
 from torch import Tensor
 
 from ._checks import check_float, check_same_device
-from ._ops import forms_for, operation
+from ._ops import OPS, kernels_for
 from .matmul import check_operands, decode_matrix, outer_sum, table_gradient
 from .spec import MatrixSpec, spec_of
 from .transform import sharded_hadamard
 
 
-@operation(
-    "trellis_linear", "(Tensor x, Tensor trellis, Tensor? tlut, Tensor SU, Tensor SV, Tensor? bias, str spec) -> Tensor"
-)
-def _linear(forms: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
+def _run_linear(kernels: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
     if len(x) == 0:
         return _new_output(x, *arguments)
     spec = spec_of(arguments[-1])
-    forms = forms_for(forms, x.dtype, spec.in_features // spec.in_shards, spec.out_features // spec.out_shards)
-    return forms.trellis_linear(x, *arguments[:-1], spec).contiguous()
+    kernels = kernels_for(kernels, x.dtype, spec.in_features // spec.in_shards, spec.out_features // spec.out_shards)
+    return kernels.trellis_linear(x, *arguments[:-1], spec).contiguous()
 
 
-@_linear.register_fake
 def _new_output(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty(x.shape[0], spec_of(arguments[-1]).out_features)
 
@@ -56,7 +52,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_tlut, grad_SU, grad_SV, grad.sum(0) if needs_bias else None, None
 
 
-_linear.register_autograd(_backward, setup_context=_keep)
+_linear = OPS.define(
+    "trellis_linear",
+    "(Tensor x, Tensor trellis, Tensor? tlut, Tensor SU, Tensor SV, Tensor? bias, str spec) -> Tensor",
+    _new_output,
+    _backward,
+    _keep,
+    run=_run_linear,
+)
 
 
 def check_scales(x: Tensor, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec) -> None:

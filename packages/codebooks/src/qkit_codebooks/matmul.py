@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import reference
 from ._checks import FLOATS, check_choice, check_float, check_same_device
-from ._ops import forms_for, operation
+from ._ops import OPS, kernels_for
 from .reference.packing import to_tiles
 from .reference.states import table_entries
 from .spec import MatrixSpec, spec_of
@@ -39,14 +39,12 @@ def outer_sum(left: Tensor, right: Tensor) -> Tensor:
     return left.to(wide).T @ right.to(wide)
 
 
-@operation("decode_matrix", "(Tensor trellis, Tensor? tlut, str spec, ScalarType dtype) -> Tensor")
-def _decode(forms: ModuleType, trellis: Tensor, tlut: Tensor | None, spec: str, dtype: torch.dtype) -> Tensor:
-    if forms_for(forms, dtype) is reference:
+def _run_decode(kernels: ModuleType, trellis: Tensor, tlut: Tensor | None, spec: str, dtype: torch.dtype) -> Tensor:
+    if kernels_for(kernels, dtype) is reference:
         return reference.decode_matrix(trellis, tlut, spec_of(spec)).to(dtype).contiguous()
-    return forms.decode_matrix(trellis, tlut, spec_of(spec), dtype)
+    return kernels.decode_matrix(trellis, tlut, spec_of(spec), dtype)
 
 
-@_decode.register_fake
 def _new_matrix(trellis: Tensor, tlut: Tensor | None, spec: str, dtype: torch.dtype) -> Tensor:
     return trellis.new_empty(spec_of(spec).shape, dtype=dtype)
 
@@ -61,7 +59,14 @@ def _decode_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return None, table_gradient(grad, trellis, tlut, ctx.spec), None, None
 
 
-_decode.register_autograd(_decode_backward, setup_context=_keep_matrix)
+_decode = OPS.define(
+    "decode_matrix",
+    "(Tensor trellis, Tensor? tlut, str spec, ScalarType dtype) -> Tensor",
+    _new_matrix,
+    _decode_backward,
+    _keep_matrix,
+    run=_run_decode,
+)
 
 
 def decode_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -71,14 +76,12 @@ def decode_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype:
     return _decode(trellis, tlut, spec.key, dtype)
 
 
-@operation("trellis_matmul", "(Tensor x, Tensor trellis, Tensor? tlut, str spec) -> Tensor")
-def _matmul(forms: ModuleType, x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: str) -> Tensor:
+def _run_matmul(kernels: ModuleType, x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: str) -> Tensor:
     if len(x) == 0:
         return _new_product(x, trellis, tlut, spec)
-    return forms_for(forms, x.dtype).trellis_matmul(x, trellis, tlut, spec_of(spec)).contiguous()
+    return kernels_for(kernels, x.dtype).trellis_matmul(x, trellis, tlut, spec_of(spec)).contiguous()
 
 
-@_matmul.register_fake
 def _new_product(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: str) -> Tensor:
     return x.new_empty(x.shape[0], spec_of(spec).out_features)
 
@@ -96,7 +99,14 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_tlut, None
 
 
-_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
+_matmul = OPS.define(
+    "trellis_matmul",
+    "(Tensor x, Tensor trellis, Tensor? tlut, str spec) -> Tensor",
+    _new_product,
+    _matmul_backward,
+    _keep_operands,
+    run=_run_matmul,
+)
 
 
 def trellis_matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._checks import check_finite, check_float, check_indices, check_int, check_same_device, check_shape
-from ._ops import operation
+from ._ops import OPS
 from .code import MAX_L
 
 # An input beyond this many times the largest value is searched as if it lay there. Its own choice barely changes,
@@ -14,19 +14,22 @@ from .code import MAX_L
 _REACH = 4
 
 
-@operation("viterbi", "(Tensor x, Tensor values, int K, Tensor? overlap) -> Tensor")
-def _viterbi(forms: ModuleType, x: Tensor, values: Tensor, K: int, overlap: Tensor | None) -> Tensor:
+def _run_viterbi(kernels: ModuleType, x: Tensor, values: Tensor, K: int, overlap: Tensor | None) -> Tensor:
     if x.numel() == 0:
         return _new_path(x, values, K, overlap)
     values = values if values.dtype == torch.float16 else values.float()
     reach = _REACH * values.abs().amax().float()
     x = x.float().nan_to_num().clamp(-reach, reach).contiguous()
-    return forms.viterbi(x, values, K, None if overlap is None else overlap.int().contiguous())
+    return kernels.viterbi(x, values, K, None if overlap is None else overlap.int().contiguous())
 
 
-@_viterbi.register_fake
 def _new_path(x: Tensor, values: Tensor, K: int, overlap: Tensor | None) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1] // values.shape[1], dtype=torch.int32)
+
+
+_viterbi = OPS.define(
+    "viterbi", "(Tensor x, Tensor values, int K, Tensor? overlap) -> Tensor", _new_path, run=_run_viterbi
+)
 
 
 def check_sequences(x: Tensor, V: int) -> None:

@@ -6,18 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from ._checks import check_float
-from ._ops import forms_for, operation
+from ._ops import OPS, kernels_for
 
 
-@operation("hadamard", "(Tensor x, bool transpose) -> Tensor")
-def _hadamard(forms: ModuleType, x: Tensor, transpose: bool) -> Tensor:
+def _run_hadamard(kernels: ModuleType, x: Tensor, transpose: bool) -> Tensor:
     if x.numel() == 0:
         return _new_like(x, transpose)
     rows = x.reshape(-1, x.shape[-1])
-    return forms_for(forms, x.dtype, x.shape[-1]).hadamard(rows, transpose).contiguous().view(x.shape)
+    return kernels_for(kernels, x.dtype, x.shape[-1]).hadamard(rows, transpose).contiguous().view(x.shape)
 
 
-@_hadamard.register_fake
 def _new_like(x: Tensor, transpose: bool) -> Tensor:
     return x.new_empty(x.shape)
 
@@ -26,7 +24,13 @@ def _keep(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
     ctx.transpose = inputs[1]
 
 
-_hadamard.register_autograd(lambda ctx, grad: (_hadamard(grad, not ctx.transpose), None), setup_context=_keep)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return _hadamard(grad, not ctx.transpose), None
+
+
+_hadamard = OPS.define(
+    "hadamard", "(Tensor x, bool transpose) -> Tensor", _new_like, _backward, _keep, run=_run_hadamard
+)
 
 
 def hadamard(x: Tensor, transpose: bool = False) -> Tensor:

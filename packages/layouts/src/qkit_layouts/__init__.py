@@ -3,8 +3,8 @@
 from typing import Any
 
 from . import reference
-from ._describe import describe_kernels
-from ._ops import SlowPathWarning
+from ._ops import describe_kernels
+from ._runtime.warning import SlowPathWarning
 from .hopper import HopperMXScaleLayout, HopperMXValueLayout
 from .matmul import grouped_mxfp4_matmul, mxfp4_matmul
 from .quantize import dequantize_mx, quantize_mx

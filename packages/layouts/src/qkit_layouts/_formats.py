@@ -1,8 +1,10 @@
 """The constants of the formats, and the shapes that follow from them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 BLOCK = 32  # elements that share a scale
 SCALE_MODES = ("up", "floor", "down", "mse")
@@ -38,3 +40,22 @@ def swizzled_value_shape(rows: int, columns: int) -> tuple[int, int]:
 
 def swizzled_scale_shape(rows: int, blocks: int, warps: int) -> tuple[int, int]:
     return warps * ceil_div(rows, 32 * warps), 64 * ceil_div(blocks, 2)
+
+
+def resized(shape: Sequence[int], axis: int, length: int) -> list[int]:
+    return [*shape[:axis], length, *shape[axis + 1 :]]
+
+
+def new_quantized(x: Tensor, elem: str, *_: str) -> tuple[Tensor, Tensor]:
+    data = x.new_empty(resized(x.shape, 1, x.shape[1] // ELEMENTS[elem].per_byte), dtype=torch.uint8)
+    return data, data.new_empty(resized(x.shape, 1, ceil_div(x.shape[1], BLOCK)))
+
+
+def new_dequantized(data: Tensor, scales: Tensor, elem: str, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(resized(data.shape, 1, data.shape[1] * ELEMENTS[elem].per_byte), dtype=dtype)
+
+
+def owners(counts: Tensor, rows: int) -> Tensor:
+    """Each row's expert; the number of experts for a row that has none."""
+    ends = counts.long().clamp(0, rows).cumsum(0)
+    return torch.searchsorted(ends, torch.arange(rows, device=counts.device), right=True)

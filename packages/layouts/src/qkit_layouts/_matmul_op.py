@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._formats import HALVES, PLAIN
-from ._ops import operation
+from ._formats import HALVES, PLAIN, owners
+from ._ops import OPS
 from .reference.matmul import activate, gate_and_up
 
 
@@ -16,23 +16,17 @@ def _fake(x: Tensor, data: Tensor, scales: Tensor, counts: Tensor | None, gather
     return x.new_empty((x if gather is None else gather).shape[0], n if activation == PLAIN else n // 2, dtype=dtype)
 
 
-matmul = operation(
+matmul = OPS.define(
     "matmul",
     "(Tensor x, Tensor data, Tensor scales, Tensor? counts, Tensor? gather, Tensor? bias, Tensor? gate_weights,"
     " SymInt n, int scale_warps, int top_k, int activation, float alpha, float limit, ScalarType dtype) -> Tensor",
     _fake,
 )
-matmul_transposed = operation(
+matmul_transposed = OPS.define(
     "matmul_transposed",
     "(Tensor y, Tensor data, Tensor scales, Tensor? counts, SymInt k, int warps) -> Tensor",
     lambda y, data, scales, counts, k, warps: y.new_empty(y.shape[0], k, dtype=torch.float32),
 )
-
-
-def owners(counts: Tensor, rows: int) -> Tensor:
-    """Each row's expert; the number of experts for a row that has none."""
-    ends = counts.long().clamp(0, rows).cumsum(0)
-    return torch.searchsorted(ends, torch.arange(rows, device=counts.device), right=True)
 
 
 def _activation_gradient(grad: Tensor, z: Tensor, activation: int, alpha: float, limit: float) -> Tensor:

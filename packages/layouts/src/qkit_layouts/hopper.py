@@ -10,28 +10,28 @@ from torch import Tensor
 
 from ._checks import CODES, SCALES, check_axis, check_choice, check_int, check_shape, check_tensor, check_warps
 from ._formats import swizzled_scale_shape, swizzled_value_shape
-from ._ops import operation
+from ._ops import OPS
 
 T = TypeVar("T")
 
-_swizzle_values = operation(
+_swizzle_values = OPS.define(
     "swizzle_values",
     "(Tensor data, int mma_version) -> Tensor",
     lambda data, mma_version: data.new_empty(data.shape[0], *swizzled_value_shape(*data.shape[1:])),
 )
-_unswizzle_values = operation(
+_unswizzle_values = OPS.define(
     "unswizzle_values",
     "(Tensor data, SymInt rows, SymInt columns, int mma_version) -> Tensor",
     lambda data, rows, columns, mma_version: data.new_empty(data.shape[0], rows, columns),
 )
-_swizzle_scales = operation(
+_swizzle_scales = OPS.define(
     "swizzle_scales",
     "(Tensor scales, int warps) -> Tensor",
     lambda scales, warps: scales.new_empty(
         scales.shape[0], *swizzled_scale_shape(scales.shape[1], scales.shape[2], warps)
     ),
 )
-_unswizzle_scales = operation(
+_unswizzle_scales = OPS.define(
     "unswizzle_scales",
     "(Tensor scales, SymInt rows, SymInt blocks, int warps) -> Tensor",
     lambda scales, rows, blocks, warps: scales.new_empty(scales.shape[0], rows, blocks),

@@ -1,31 +1,16 @@
 """To and from the MX formats."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ._checks import CODES, FLOATS, SCALES, check_axis, check_choice, check_shape, check_tensor
-from ._formats import BLOCK, ELEMENTS, SCALE_MODES, ceil_div
-from ._ops import operation
+from ._formats import BLOCK, ELEMENTS, SCALE_MODES, ceil_div, new_dequantized, new_quantized, resized
+from ._ops import OPS
 
-
-def _resized(shape: Sequence[int], axis: int, length: int) -> list[int]:
-    return [*shape[:axis], length, *shape[axis + 1 :]]
-
-
-def new_quantized(x: Tensor, elem: str, *_: str) -> tuple[Tensor, Tensor]:
-    data = x.new_empty(_resized(x.shape, 1, x.shape[1] // ELEMENTS[elem].per_byte), dtype=torch.uint8)
-    return data, data.new_empty(_resized(x.shape, 1, ceil_div(x.shape[1], BLOCK)))
-
-
-def new_dequantized(data: Tensor, scales: Tensor, elem: str, dtype: torch.dtype) -> Tensor:
-    return data.new_empty(_resized(data.shape, 1, data.shape[1] * ELEMENTS[elem].per_byte), dtype=dtype)
-
-
-_quantize = operation("quantize", "(Tensor x, str elem, str scale_mode, str ties) -> (Tensor, Tensor)", new_quantized)
-_dequantize = operation(
+_quantize = OPS.define("quantize", "(Tensor x, str elem, str scale_mode, str ties) -> (Tensor, Tensor)", new_quantized)
+_dequantize = OPS.define(
     "dequantize", "(Tensor data, Tensor scales, str elem, ScalarType dtype) -> Tensor", new_dequantized
 )
 
@@ -68,7 +53,7 @@ def quantize_mx(
         data, scales = quantize_mx(x.mT, _swapped(axis, x.dim()), elem=elem, scale_mode=scale_mode, ties=ties)
         return data.mT, scales.mT
     data, scales = _quantize(_around(x.detach(), axis), elem, scale_mode, ties)
-    data, scales = (t.view(_resized(x.shape, axis, t.shape[1])) for t in (data, scales))
+    data, scales = (t.view(resized(x.shape, axis, t.shape[1])) for t in (data, scales))
     return data.view(element.dtype), scales
 
 
@@ -82,8 +67,8 @@ def dequantize_mx(data: Tensor, scales: Tensor, axis: int = -1, *, elem: str = "
     axis = check_axis("axis", axis, data.shape)
     length = data.shape[axis] * element.per_byte
     reason = f"one for every {BLOCK} of the {length} elements on axis {axis}"
-    check_shape("scales", scales, _resized(data.shape, axis, ceil_div(length, BLOCK)), reason)
+    check_shape("scales", scales, resized(data.shape, axis, ceil_div(length, BLOCK)), reason)
     if _is_transposed(data):
         return dequantize_mx(data.mT, scales.mT, _swapped(axis, data.dim()), elem=elem, dtype=dtype).mT
     out = _dequantize(_around(data.view(torch.uint8), axis), _around(scales.view(torch.uint8), axis), elem, dtype)
-    return out.view(_resized(data.shape, axis, length))
+    return out.view(resized(data.shape, axis, length))

@@ -1,8 +1,8 @@
 """Mixture-of-experts routing, with the names and results of triton_kernels.routing."""
 
 from . import reference
-from ._describe import describe_kernels
-from ._ops import SlowPathWarning
+from ._ops import describe_kernels
+from ._runtime.warning import SlowPathWarning
 from .align import moe_align_block_size
 from .bitmatrix import Bitmatrix
 from .data import ExptData, GatherIndx, RoutingData, ScatterIndx

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._runtime._compat import assert_async
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32)
 MOST_EXPERTS = 2**15 - 1  # ids are int16
@@ -81,6 +83,6 @@ def check_load(hist: Tensor, n_gates: int) -> None:
         return
     rule = f"an expert must have at most {MOST_GATES_OF_AN_EXPERT} gates, which is all that block_pid_map can hold"
     if torch.compiler.is_compiling() or (hist.is_cuda and torch.cuda.is_current_stream_capturing()):
-        torch._assert_async(hist.max() <= MOST_GATES_OF_AN_EXPERT, rule)
+        assert_async(hist.max() <= MOST_GATES_OF_AN_EXPERT, rule)
     elif (most := int(hist.max())) > MOST_GATES_OF_AN_EXPERT:
         raise ValueError(f"{rule}, but expert {int(hist.argmax())} has {most}: route fewer tokens at once")

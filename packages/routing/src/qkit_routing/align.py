@@ -1,21 +1,12 @@
 """vLLM's layout of sorted gates."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from ._checks import INTEGERS, MOST_EXPERTS, MOST_GATES, check_int, check_shaped, check_tensor
-from ._ops import operation
+from ._ops import OPS
+from .data import new_aligned
 
-
-def new_aligned(
-    ids: Tensor, expert_map: Tensor | None, n_experts: int, block: int, length: int, map_first: bool
-) -> Any:
-    return tuple(ids.new_empty(size, dtype=torch.int32) for size in (length, (length + block - 1) // block, 1))
-
-
-_align = operation(
+_align = OPS.define(
     "align",
     "(Tensor ids, Tensor? expert_map, int n_experts, int block, SymInt length, bool map_first)"
     " -> (Tensor, Tensor, Tensor)",

@@ -1,7 +1,9 @@
 """What routing returns. A gate is one (token t, slot j) pair, with the flat id t * k + j."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
 BLOCK_SIZES = (16, 32, 64, 128)
@@ -91,3 +93,17 @@ def routing_from(
         GatherIndx(gates, positions),
         ScatterIndx(positions, gates),
     )
+
+
+Sorted = tuple[Tensor, Tensor, Tensor, Tensor]  # gate_scal, each position's gate, each gate's position, the tables
+
+
+def new_sorted(like: Tensor, n_gates: int, n_experts: int) -> Sorted:
+    gates, positions = like.new_empty(n_gates, dtype=torch.int32), like.new_empty(n_gates, dtype=torch.int32)
+    return like.new_empty(n_gates), gates, positions, gates.new_empty(sum(table_sizes(n_gates, n_experts)))
+
+
+def new_aligned(
+    ids: Tensor, expert_map: Tensor | None, n_experts: int, block: int, length: int, map_first: bool
+) -> Any:
+    return tuple(ids.new_empty(size, dtype=torch.int32) for size in (length, (length + block - 1) // block, 1))

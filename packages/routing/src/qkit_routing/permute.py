@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._checks import FLOATS, check_int, check_shaped, check_tensor
-from ._ops import operation
+from ._ops import OPS
 from .data import GatherIndx, RoutingData, ScatterIndx
 
 _SCHEMA = "(Tensor rows, Tensor? scale, Tensor gates, Tensor positions, int k) -> Tensor"
@@ -29,21 +29,21 @@ def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_y, None if y is None else _row_products(grad, y, gates, ctx.k), None, None, None
 
 
-_dispatch = operation(
+_dispatch = OPS.define(
     "dispatch",
     _SCHEMA,
     lambda x, scale, gates, positions, k: x.new_empty(gates.shape[0], x.shape[1]),
     _dispatch_backward,
     _keep,
 )
-_combine = operation(
+_combine = OPS.define(
     "combine",
     _SCHEMA,
     lambda y, scale, gates, positions, k: y.new_empty(y.shape[0] // k, y.shape[1]),
     _combine_backward,
     _keep,
 )
-_row_products = operation(
+_row_products = OPS.define(
     "row_products",
     "(Tensor x, Tensor y, Tensor gates, int k) -> Tensor",
     lambda x, y, gates, k: y.new_empty(y.shape[0], dtype=torch.float32),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import reference
 from ._checks import FLOATS, check_gates, check_int, check_shaped, check_tensor
-from ._ops import operation
+from ._ops import OPS
 from .bitmatrix import Bitmatrix, check_bitmatrix, check_words
 from .sort import check_weights_and_ids
 
@@ -19,7 +19,7 @@ def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
     return torch.where(kept, grad.gather(1, (kept.cumsum(1) - 1).clamp(min=0)), 0), None, None, None
 
 
-_compact = operation(
+_compact = OPS.define(
     "compact",
     "(Tensor values, Tensor ids, Tensor words, int sentinel) -> (Tensor, Tensor)",
     lambda values, ids, words, sentinel: (values.new_empty(values.shape), ids.new_empty(ids.shape)),

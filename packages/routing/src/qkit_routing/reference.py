@@ -8,12 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._checks import check_load
-from .data import BLOCK_SIZES, n_blocks
+from .data import BLOCK_SIZES, Sorted, n_blocks
 
 # How a chosen logit becomes a weight: as it is, by a softmax over the chosen ones, or by a softmax over all.
 PLAIN, SOFTMAX_OF_CHOSEN, SOFTMAX_OF_ALL = range(3)
-
-Sorted = tuple[Tensor, Tensor, Tensor, Tensor]  # gate_scal, each position's gate, each gate's position, the tables
 
 
 def best_first(x: Tensor, k: int) -> Tensor:

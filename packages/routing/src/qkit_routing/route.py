@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from . import reference
-from ._ops import FORMS, operation, unobserved
-from .data import Routing, routing_from
+from ._ops import OPS
+from .data import Routing, Sorted, new_sorted, routing_from
 from .prune import local_experts, prune_routing
-from .reference import PLAIN, SOFTMAX_OF_ALL, SOFTMAX_OF_CHOSEN, Sorted
+from .reference import PLAIN, SOFTMAX_OF_ALL, SOFTMAX_OF_CHOSEN
 from .select import ARGUMENTS, checked_arguments, logits_gradient, topk_op, with_bitmatrix
-from .sort import new_sorted, routing_from_bitmatrix, weights_gradient
+from .sort import routing_from_bitmatrix, weights_gradient
 
 _NAMES = "logits", "n_expts_act", "expt_indx"
 
@@ -34,12 +34,13 @@ def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     )
 
 
-_route = operation(
+_route = OPS.define(
     "route",
     f"{ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor)",
     lambda x, given, limit, n_rows, k, weighting: new_sorted(x, x.shape[0] * k, x.shape[1]),
     _backward,
     _keep,
+    shortcut=True,
 )
 
 
@@ -62,9 +63,7 @@ def routing(
     arguments = checked_arguments(_NAMES, logits, n_expts_act, expt_indx, n_rows)
     weighting, n_experts, k = SOFTMAX_OF_ALL if sm_first else SOFTMAX_OF_CHOSEN, logits.shape[1], arguments[-1]
     if simulated_ep == 1:
-        # The dispatcher's two trips through Python are a fifth of an eager call.
-        direct = expt_indx is None and arguments[2] is None and unobserved(logits)
-        gate_scal, gates, positions, tables = (FORMS["cuda"]().route if direct else _route)(*arguments, weighting)
+        gate_scal, gates, positions, tables = _route(*arguments, weighting)
         return routing_from(gate_scal, gates, positions, tables, n_experts, k)
     local = local_experts(n_experts, simulated_ep)
     vals, ids, words = topk_op(*arguments, weighting)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._checks import FLOATS, check_int, check_logits, check_shaped
-from ._ops import operation
+from ._ops import OPS
 from .reference import scores_of
 
 
@@ -33,7 +33,7 @@ def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
     return (scores * (spread - inner)).to(logits.dtype), *[None] * 7
 
 
-_select = operation(
+_select = OPS.define(
     "select",
     "(Tensor logits, Tensor? bias, int k, bool sigmoid, int n_group, int topk_group, bool renormalize, float scale)"
     " -> (Tensor, Tensor)",

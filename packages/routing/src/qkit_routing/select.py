@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import reference
 from ._checks import INTEGERS, check_logits, check_n_rows, check_shaped
-from ._ops import operation
+from ._ops import OPS
 from .bitmatrix import Bitmatrix
 from .reference import PLAIN, SOFTMAX_OF_ALL, SOFTMAX_OF_CHOSEN
 
@@ -47,7 +47,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     return logits_gradient(grad, x, ids, ctx.weighting), None, None, None, None, None
 
 
-topk_op = operation("topk", f"{ARGUMENTS} -> (Tensor, Tensor, Tensor)", _fake, _backward, _keep)
+topk_op = OPS.define("topk", f"{ARGUMENTS} -> (Tensor, Tensor, Tensor)", _fake, _backward, _keep)
 
 
 def checked_arguments(

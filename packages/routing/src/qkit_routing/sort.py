@@ -18,15 +18,9 @@ from ._checks import (
     check_shaped,
     check_tensor,
 )
-from ._ops import operation
+from ._ops import OPS
 from .bitmatrix import Bitmatrix, check_bitmatrix
-from .data import ExptData, Routing, expt_data_from, routing_from, table_sizes
-from .reference import Sorted
-
-
-def new_sorted(like: Tensor, n_gates: int, n_experts: int) -> Sorted:
-    gates, positions = like.new_empty(n_gates, dtype=torch.int32), like.new_empty(n_gates, dtype=torch.int32)
-    return like.new_empty(n_gates), gates, positions, gates.new_empty(sum(table_sizes(n_gates, n_experts)))
+from .data import ExptData, Routing, Sorted, expt_data_from, new_sorted, routing_from, table_sizes
 
 
 def weights_gradient(grad: Tensor, positions: Tensor, k: int) -> Tensor:
@@ -39,7 +33,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Sorted) -> None:
     ctx.k = inputs[0].shape[1]
 
 
-_sort = operation(
+_sort = OPS.define(
     "sort",
     "(Tensor weights, Tensor ids, Tensor? expert_map, Tensor? limit, SymInt n_rows, int n_experts)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
@@ -47,7 +41,7 @@ _sort = operation(
     lambda ctx, grad, *_: (weights_gradient(grad, ctx.saved_tensors[0], ctx.k), None, None, None, None, None),
     _keep,
 )
-_expt_data = operation(
+_expt_data = OPS.define(
     "expt_data",
     "(Tensor hist, SymInt n_gates) -> Tensor",
     lambda hist, n_gates: hist.new_empty(sum(table_sizes(n_gates, hist.shape[0])), dtype=torch.int32),

@@ -1,4 +1,4 @@
-// The plain C interface that `_cpu/library.py` loads. Python checks every shape and allocates every result.
+// The plain C interface that `_runtime/native.py` loads. Python checks every shape and allocates every result.
 // A kernel takes a ParallelFor first, and then only pointers and 64-bit integers.
 #pragma once
 #include <algorithm>

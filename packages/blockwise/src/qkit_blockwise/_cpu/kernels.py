@@ -1,4 +1,4 @@
-"""The forms of `reference`, on the C++ kernels."""
+"""The functions of `reference`, on the C++ kernels."""
 
 import ctypes
 import functools
@@ -12,13 +12,15 @@ from .. import reference
 from .._checks import FLOATS
 from .._coded import Coded
 from .._rules import Batch
-from .library import call, library, supported_builds, words
+from .._runtime._compat import int_mm, private
+from .._runtime.native import call, library, supported_builds
 from .search import search_for, state_tables
 
 FUSED_ROWS = 96  # with more rows of x, decoding panels for torch's matmul is faster
 VNNI_ROWS = 24  # with more, oneDNN is faster
 PANEL_VALUES = 1 << 22
 STEP_TILE = 4096  # kTile in step.cpp
+_onednn_linear = private("ops.mkldnn._linear_pointwise")
 
 
 def _fresh(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -52,7 +54,7 @@ def decode(w: Coded, dtype: torch.dtype) -> Tensor:
 @functools.cache
 def _has(feature: str) -> bool:
     """Whether torch's matmuls can use AVX-512, or an extension of it."""
-    return "avx512" in supported_builds() and getattr(torch.cpu, f"_is_{feature}_supported")()
+    return "avx512" in supported_builds() and private(f"cpu._is_{feature}_supported")()
 
 
 def _has_onednn() -> bool:
@@ -100,7 +102,7 @@ def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> T
     decodes, single = transposed or rows > FUSED_ROWS, x.dtype is torch.float32
     if decodes and single and N * K <= PANEL_VALUES and _has("avx512") and _has_onednn():
         weight = decode(w, x.dtype)  # `F.linear` would go to MKL, which is slower on AMD's processors
-        return torch.ops.mkldnn._linear_pointwise(x, weight.T if transposed else weight, bias, "none", [], "")
+        return _onednn_linear(x, weight.T if transposed else weight, bias, "none", [], "")
     if decodes or not single or bias is not None:
         return _products(x, w, [0, rows], rows, bias, transposed)
     y = x.new_zeros(rows, N)  # the same, in the fewest calls
@@ -119,7 +121,7 @@ def grouped_matmul_4bit(
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     vnni = _has("vnni") and hasattr(library(), "qkit_matmul_vnni")
     if vnni and len(a) > VNNI_ROWS and min(b.shape) >= 64 and _has_onednn():
-        return torch._int_mm(a, b.T)  # without VNNI, oneDNN's sums saturate or torch runs plain loops
+        return int_mm(a, b.T)  # without VNNI, oneDNN's sums saturate or torch runs plain loops
     sums = a.new_zeros(len(a), len(b), dtype=torch.int32)
     if vnni:  # the kernel adds 128 to each weight
         sums -= 128 * a.sum(1, keepdim=True, dtype=torch.int32)
@@ -144,7 +146,8 @@ int8_linear = functools.partial(reference.int8_linear, matmul=int8_matmul)
 
 def _step(batch: Batch, table: np.ndarray, tiles: int, clips: Tensor | None, squares: Tensor | None) -> None:
     dtypes = FLOATS.index(batch.slots.p[0].dtype), FLOATS.index(batch.slots.g[0].dtype)
-    options = words(batch.rule, *dtypes, batch.skip_zeros, batch.slots.seeds is not None, *state_tables())
+    tables = [0 if table is None else table.data_ptr() for table in state_tables()]
+    options = [batch.rule, *dtypes, batch.skip_zeros, batch.slots.seeds is not None, *tables]
     coefficients = (ctypes.c_float * 13)(*batch.coefficients, float(batch.lr))
     call("qkit_step", options, coefficients, table.ctypes.data, len(table), tiles, clips, squares)
 

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from .. import _step
 from .._checks import check_choice, check_int
 from .._rules import RULES, Batch, Settings, Slots
+from .._runtime._compat import without_dynamo
 from . import _plan, _state
 from ._overrides import GlobalOptimManager
 
@@ -143,7 +144,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
                 arguments = self._arguments(group | extras[i], states[i]["step"] + 1, ps[i], part, slots, places)
                 yield _Work([ps[i] for i in part.members], [states[i] for i in part.members], arguments)
 
-    @torch._disable_dynamo  # nothing is left to fuse, and tracing would start again whenever a rate or a count changed
+    @without_dynamo  # nothing is left to fuse, and tracing would start again whenever a rate or a count changed
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One step. If any tensor or setting is refused, nothing has changed."""
         with torch.enable_grad():

@@ -1,4 +1,4 @@
-// The plain C interface that `_cpu/library.py` loads. Python checks every shape and allocates every buffer.
+// The plain C interface that `_runtime/native.py` loads. Python checks every shape and allocates every buffer.
 // A kernel takes a ParallelFor first, and then only pointers and 64-bit integers.
 // Each instruction set is a shared library of its own, so no inline function can leak from one into another.
 #pragma once

@@ -1,4 +1,4 @@
-"""The operations on the CPU. All arithmetic is in float32."""
+"""The operations on the CPU, through the C++ beside this file. All arithmetic is in float32."""
 
 import functools
 
@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime.native import call
 from ..factors import LARGEST_DENSE, factor, factor_order
 from ..reference.grouped import each_expert
 from ..spec import MatrixSpec
-from .library import call
 
 FUSED_BATCH = 8  # beyond this, decoding a panel for the library's matmul is faster
 PANEL_WEIGHTS = 1 << 19  # 2 MB, so that a panel is still in cache when it is multiplied

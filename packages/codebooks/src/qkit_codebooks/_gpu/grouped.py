@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime import cards
+from .._runtime.nvrtc import aligned
 from ..spec import MatrixSpec
 from .cuda import matmul as cuda_matmul
-from .nvrtc import aligned, gpu_of
 from .triton import grouped as triton_grouped
 from .triton import matmul as triton_matmul
 from .triton.schedule import gather_rows, schedule
@@ -58,10 +59,12 @@ def _product(
     experts, sums = len(trellis), torch.float32 if in_layer else dtype
     if table is not None and dtype.itemsize == 2 and rows <= TUNED_ROWS * experts and cuda_matmul.covers(spec, table):
         kernel = cuda_matmul.plan_grouped(
-            spec, rows, experts, (table.dtype, dtype, sums), in_layer, gpu_of(table.device)
+            spec, rows, experts, (table.dtype, dtype, sums), in_layer, cards.card_of(table.device)
         )
         return _Product(
-            8 * kernel["OCTETS"], sums, lambda x, *rest: cuda_matmul.grouped_matmul(kernel, x, trellis, table, *rest)
+            8 * kernel.defines["OCTETS"],
+            sums,
+            lambda x, *rest: cuda_matmul.grouped_matmul(kernel, x, trellis, table, *rest),
         )
     if rows <= PORTABLE_ROWS * experts:
         return _Product(

@@ -4,28 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime import cards, nvrtc
+from .._runtime.nvrtc import aligned
 from ..spec import MatrixSpec, TrellisLayer
 from .cuda import factored as cuda_layers
 from .cuda import matmul as cuda_matmul
 from .cuda import transform as cuda_transform
 from .cuda import viterbi as cuda_viterbi
 from .grouped import grouped_transposed_matmul, grouped_trellis_linear, grouped_trellis_matmul
-from .nvrtc import aligned, usable
 from .triton import matmul as triton_matmul
 from .triton import transform as triton_transform
 from .triton import viterbi as triton_viterbi
-
-__all__ = [
-    "decode_matrix",
-    "grouped_transposed_matmul",
-    "grouped_trellis_linear",
-    "grouped_trellis_matmul",
-    "hadamard",
-    "transforms",
-    "trellis_linear",
-    "trellis_matmul",
-    "viterbi",
-]
 
 PORTABLE_BATCH = 16  # as `cuda_matmul.MOST_ROWS`, for Triton, whose passes take 16 rows
 
@@ -36,7 +25,7 @@ def viterbi(x: Tensor, values: Tensor, K: int, overlap: Tensor | None) -> Tensor
     count, V = values.shape
     states = x.new_empty(len(x), x.shape[1] // V, dtype=torch.int32)
     arguments = x, values.contiguous(), count.bit_length() - 1, K * V, overlap, states
-    if not (usable(x.device) and cuda_viterbi.viterbi(*arguments)):
+    if not (nvrtc.usable(x.device) and cuda_viterbi.viterbi(*arguments)):
         triton_viterbi.viterbi(*arguments)
     return states
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..formats import Operands
 from ..formats.dense import DenseFormat
 from ..layers import QuantizedLinear
-from .steps import steps_for
+from . import ops
 
 
 def _is_known(layer: nn.Module) -> bool:
@@ -76,7 +76,7 @@ class Projection:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
     def after_gate(self, x: Tensor) -> Tensor:
-        return self.fused(x, gated=True)[0] if self.fused else self(steps_for(x).gate(x))
+        return self.fused(x, gated=True)[0] if self.fused else self(ops.gate(x))
 
     def after_norm(
         self, x: Tensor, residual: Tensor | None, alpha: float, norm: Tensor, eps: float
@@ -84,5 +84,5 @@ class Projection:
         """On the RMS norm of `residual + alpha * x`. Also returns that sum."""
         if self.fused:
             return self.fused(x, residual=residual, alpha=alpha, norm=norm, eps=eps)
-        x, total = steps_for(x).add_norm(x, residual, alpha, norm, eps)
+        x, total = ops.add_norm(x, residual, alpha, norm, eps)
         return self(x), total

@@ -1,4 +1,4 @@
-"""The steps between a block's products, in plain PyTorch. They define what `kernels` computes, and serve the CPU."""
+"""The steps between a block's products, in plain PyTorch. They define the kernels' results, and serve the CPU."""
 
 import math
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import ops
 from .parts import Attention, Cache
 from .projection import Projection
-from .steps import steps_for
 
 
 class GatedMLP(NamedTuple):
@@ -25,7 +25,7 @@ class RoutedMLP(NamedTuple):
     layer: Callable[[Tensor], Tensor]
 
     def after_norm(self, x: Tensor, residual: Tensor, alpha: float, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        x, total = steps_for(x).add_norm(x, residual, alpha, norm, eps)
+        x, total = ops.add_norm(x, residual, alpha, norm, eps)
         return self.layer(x), total
 
 
@@ -70,7 +70,7 @@ class Transformer:
         x, residual = self.embed(tokens), None
         for block, states in zip(self.blocks, cache.states, strict=True):
             x, residual = block.qkv.after_norm(x, residual, self.alpha, block.attention_norm, self.eps)
-            x = steps_for(x).attend(x, block.attention, states, cache)
+            x = ops.attend(x, block.attention, states, cache)
             if block is self.blocks[-1]:  # from here on, nothing reads the earlier tokens
                 x, residual = x[:, -1:].contiguous(), residual[:, -1:].contiguous()
             x, residual = block.mlp.after_norm(block.out(x), residual, self.alpha, block.mlp_norm, self.eps)

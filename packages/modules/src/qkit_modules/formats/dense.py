@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime import cards
 from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, part_shape, taller
 from .grouped import Rows
 
@@ -69,7 +70,7 @@ class DenseFormat(WeightFormat):
         owner = torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True)
         live = (owner < len(weights))[:, None]
         x = x.where(live, 0)  # so that the gradient, too, is zero where `grouped_mm` writes nothing
-        native = x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+        native = x.is_cuda and x.dtype == torch.bfloat16 and cards.card_of(x.device).arch // 10 in (9, 10)
         if native and not any(size % 8 for size in self.shape):
             y = F.grouped_mm(x, weights.mT, offs=ends.int())
         else:

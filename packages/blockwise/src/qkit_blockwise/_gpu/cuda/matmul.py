@@ -2,14 +2,13 @@
 
 import functools
 import struct
-from importlib import resources
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._checks import warn_slow
 from ..._coded import Coded
+from ..._runtime import cards, nvrtc
 
 _ARGUMENTS = struct.Struct("11Q9i4x")
 _C_TYPES = {None: "int", torch.int32: "int", torch.int64: "long long"}
@@ -46,32 +45,15 @@ def choose_tiling(rows: int, N: int, experts: int, processors: int) -> Tiling:
     return Tiling(8, 2 if tiles * -(-rows // 32) <= 2 else 4, 4, 1)
 
 
-def source(tiling: Tiling, dtype: torch.dtype, nested: bool, counts: Any, gather: Any) -> str:
-    """The program for these dtypes of x, `counts` and `gather`."""
+@functools.cache
+def _kernel(
+    tiling: Tiling, card: cards.Card, dtype: torch.dtype, nested: bool, counts: Any, gather: Any
+) -> nvrtc.Kernel:
+    """The build for these dtypes of x, `counts` and `gather`."""
     defines = {name.upper(): value for name, value in tiling._asdict().items()}
     defines |= {"BFLOAT": int(dtype == torch.bfloat16), "NESTED": int(nested), "GROUPED": int(counts is not None)}
     defines |= {"Count": _C_TYPES[counts], "Index": _C_TYPES[gather]}
-    text = (resources.files(__package__) / "matmul.cu").read_text("utf-8")
-    return "".join(f"#define {name} {value}\n" for name, value in defines.items()) + text
-
-
-@functools.cache
-def _gpu(device: torch.device) -> tuple[int, int] | None:
-    """The architecture and the count of multiprocessors, if the kernel can run there. If a GPU cannot, says why."""
-    if device.type != "cuda":
-        return None
-    found = torch.cuda.get_device_properties(device)
-    arch = 10 * found.major + found.minor
-    try:
-        from cuda.bindings import nvrtc
-
-        if arch >= 80 and not torch.version.hip and arch in nvrtc.nvrtcGetSupportedArchs()[1]:
-            return arch, found.multi_processor_count
-        reason = f"the tuned kernel does not support sm_{arch}"
-    except (ImportError, RuntimeError) as error:
-        reason = f"NVRTC is not available ({error})"
-    warn_slow(f"{reason}, so 4-bit products use their slower Triton kernel")
-    return None
+    return nvrtc.Kernel(("matmul",), defines, 32 * tiling.warps, 0, card.pdl)
 
 
 def takes(x: Tensor, w: Coded) -> bool:
@@ -83,16 +65,8 @@ def takes(x: Tensor, w: Coded) -> bool:
         and w.shape[-1] < 2**26
         and w.codes.data_ptr() % 16 == 0
         and w.nested_blocksize.bit_count() == 1
-        and _gpu(x.device) is not None
+        and nvrtc.usable(x.device)
     )
-
-
-@functools.cache
-def _kernel(device: torch.device, arch: int, tiling: Tiling, *kinds: Any) -> Any:
-    from .. import nvrtc
-
-    binary = nvrtc.build(source(tiling, *kinds), str(arch))
-    return nvrtc.Kernel(binary, "matmul", device.index, 32 * tiling.warps, 0, arch >= 90)
 
 
 def count_tiles(rows: int, height: int, experts: int) -> int:
@@ -101,12 +75,11 @@ def count_tiles(rows: int, height: int, experts: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(device: torch.device, rows: int, N: int, experts: int, *kinds: Any) -> tuple[Any, int]:
+def _plan(card: cards.Card, rows: int, N: int, experts: int, *kinds: Any) -> tuple[Any, int]:
     """The kernel, and its count of blocks."""
-    arch, processors = _gpu(device) or (0, 0)
-    tiling = choose_tiling(rows, N, experts, processors)
+    tiling = choose_tiling(rows, N, experts, card.processors)
     blocks = -(-N // (16 * tiling.tiles)) * count_tiles(rows, 8 * tiling.octets, experts)
-    return _kernel(device, arch, tiling, *kinds), blocks
+    return _kernel(tiling, card, *kinds), blocks
 
 
 def matmul(
@@ -116,9 +89,9 @@ def matmul(
     rows = (x if gather is None else gather).shape[0]
     x, y = x.clone() if x.data_ptr() % 16 else x, x.new_empty((rows, N))
     indices = None if counts is None else counts.dtype, None if gather is None else gather.dtype
-    kernel, blocks = _plan(x.device, rows, N, experts, x.dtype, w.offset is not None, *indices)
+    kernel, blocks = _plan(cards.card_of(x.device), rows, N, experts, x.dtype, w.offset is not None, *indices)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*w[:6], x, bias, counts, gather, y)]
     sizes = rows, min(x.shape[0] * top_k, 2**31 - 1), top_k, experts or 1, N, K // 32
     shifts = w.blocksize.bit_length() - 6, min(w.nested_blocksize.bit_length() - 1, 31)
-    kernel(blocks, _ARGUMENTS.pack(*addresses, *sizes, *shifts, w.low_first))
+    nvrtc.launch(kernel, x.device, (blocks, 1), _ARGUMENTS.pack(*addresses, *sizes, *shifts, w.low_first))
     return y

@@ -1,13 +1,23 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 # ruff: noqa: RET505 (Triton compiles what follows a return in a branch)
 """Between values and codes: the pieces that all kernels share, and the kernels that only encode or decode."""
 
+import functools
+import math
+from typing import Any, cast
+
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from ..._coded import Coded
+from ..._runtime import triton_launch
+from ..._runtime.triton_launch import power_of_two, relaunch
+from ..._tables import buckets, builtin, ranking
 
 # The interpreter has no inline assembly, and gets bfloat16 wrong.
-PTX = tl.constexpr(not triton.knobs.runtime.interpret and not torch.version.hip)
+PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 INFINITY = tl.constexpr(0x7F800000)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 
@@ -246,3 +256,56 @@ def decode_kernel(
     )
     at = first[:, None] + tl.arange(0, RUN)
     tl.store(out + at, narrow(values, out.dtype.element_ty), at < count)
+
+
+def launch(kernel: Any, programs: int, warps: int, *arguments: Any, stages: int = 1) -> None:
+    """The formats round each product and each sum, so nothing is fused unasked."""
+    triton_launch.launch(kernel, programs, *arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+
+
+# Values that a program holds at a time, and its warps: the fastest of those tried on an H100.
+ENCODE_TILES = {"signed": (4096, 2), "nf4": (4096, 4)}
+DECODE_TILE = 4096, 4
+LONGEST_BLOCK = 8192  # that registers hold
+
+
+def _search(table: Tensor) -> tuple[Tensor, Tensor]:
+    midpoints, order = ranking(table)
+    return F.pad(F.pad(midpoints, (1, 0), value=-math.inf), (0, 1), value=math.inf), order.to(torch.uint8)
+
+
+@functools.cache
+def builtin_search(kind: str, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    bounds, order = _search(builtin(kind, torch.device("cpu")))
+    if kind in ("signed", "unsigned"):  # buckets as wide as each table allows, so that a warp reads few cache lines
+        keys = bounds[bounds > 0][:-1].view(torch.int32).long().numpy()
+        bounds = cast(Tensor, buckets(keys, 31, 17 if kind == "signed" else 16))
+    return bounds.to(device), order.to(device) if kind == "fp4" else None
+
+
+def encode(x: Tensor, table: Tensor, blocksize: int, kind: str) -> tuple[Tensor, Tensor]:
+    count, blocks = x.numel(), -(-x.numel() // blocksize)
+    codes = x.new_empty((count + 1) // 2 if len(table) == 16 else count, dtype=torch.uint8)
+    absmax = x.new_empty(blocks, dtype=torch.float32)
+    common = x, *(_search(table) if kind == "custom" else builtin_search(kind, x.device)), codes, absmax, count
+    if blocksize > LONGEST_BLOCK:
+        launch(encode_long_kernel, blocks, 8, *common, blocksize, kind, 4096)
+    else:
+        (tile, warps), width = ENCODE_TILES.get(kind, (2048, 4)), power_of_two(blocksize)
+        warps *= max(width // tile, 1)
+        rows = max(min(tile // width, 256), 1)
+        launch(encode_kernel, -(-blocks // rows), warps, *common, len(codes), kind, blocksize, rows, width)
+    return codes, absmax
+
+
+def block_layout(w: Coded) -> tuple[int, int, bool]:
+    return w.blocksize, w.nested_blocksize, w.low_first
+
+
+def decode(w: Coded, dtype: torch.dtype) -> Tensor:
+    out = w.codes.new_empty(w.shape, dtype=dtype)
+    (tile, warps), run = DECODE_TILE, math.gcd(w.blocksize, 256)
+    tile, size = min(tile, 512 * run), out.numel()
+    numbers = size, w.codes.numel(), w.bits, *block_layout(w), run, tile // run
+    relaunch(decode_kernel, -(-size // tile), (*w[:6], out), (), numbers, warps)
+    return out

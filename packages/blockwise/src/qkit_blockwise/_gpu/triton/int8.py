@@ -1,10 +1,15 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """The int8 product, and LLM.int8's steps before and after it."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .codes import INFINITY, ROUNDER, bits_of, magnitude, narrow
+from ..._runtime import cards
+from ..._runtime._compat import int_mm
+from .codes import INFINITY, ROUNDER, bits_of, launch, magnitude, narrow
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -99,3 +104,55 @@ def int8_finish_kernel(
     if bias is not None:
         total += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)
     tl.store(y + at, narrow(total, y.dtype.element_ty), live)
+
+
+_HOPPER_INT8 = {
+    64: (64, 64, 256, 4, 4),
+    128: (128, 64, 256, 4, 4),
+    256: (64, 128, 128, 4, 4),
+    math.inf: (128, 128, 128, 4, 3),
+}
+
+
+def int8_tiling(M: int, N: int, K: int, card: cards.Card) -> tuple[int, int, int, int, int] | None:
+    """Tile sizes along M, N and K, warps and stages; or None where cuBLAS takes the sizes and may be the faster."""
+    if M <= 16:
+        return 16, 32, 256, 4, 4
+    tiling = next(tiling for most, tiling in _HOPPER_INT8.items() if most >= M)
+    if (
+        card.is_hopper and K % 16 == 0 and -(-M // tiling[0]) * -(-N // tiling[1]) >= card.processors - 20
+    ):  # enough programs to fill it
+        return tiling
+    return None if N % 16 == K % 16 == 0 else (64, 64, 64, 4, 3)
+
+
+def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    (M, K), N = a.shape, len(b)
+    if (tiling := int8_tiling(M, N, K, cards.card_of(a.device))) is None:
+        a, b = (operand.clone() if operand.data_ptr() % 16 else operand for operand in (a, b))
+        return int_mm(a, b.T)
+    out, (*tile, warps, stages) = a.new_empty(M, N, dtype=torch.int32), tiling
+    programs = -(-M // tile[0]) * -(-N // tile[1])
+    launch(int8_matmul_kernel, programs, warps, a, b, out, M, N, K, *tile, stages=stages)
+    return out
+
+
+def int8_quantize(x: Tensor, threshold: float, halve: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    M, K = x.shape
+    codes, scales = x.new_empty(M, K, dtype=torch.int8), x.new_empty(M, dtype=torch.float32)
+    outliers = x.new_zeros(K, dtype=torch.uint8)
+    for wanted, marks in ((None, outliers), (codes, outliers)) if threshold else ((codes, None),):
+        launch(int8_rows_kernel, M, 8, x, wanted, scales, marks, K, float(threshold), halve, 4096)
+    return codes, scales, outliers.view(torch.bool)
+
+
+def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
+    (M, K), N = x.shape, len(weight)
+    codes, row_scales, outliers = int8_quantize(x, threshold, halve=True)
+    y, listed = x.new_empty(M, N), x.new_empty(K + 1, dtype=torch.int32) if threshold else None
+    if listed is not None:
+        launch(int8_list_kernel, 1, 16, outliers.view(torch.uint8), listed, K, 4096)
+    tensors = int8_matmul(codes, weight), x, weight, row_scales, scales, bias, listed, y
+    height = 8 if M <= 8 else 64
+    launch(int8_finish_kernel, -(-M // height) * -(-N // 64), 4, *tensors, M, N, K, height, 64)
+    return y

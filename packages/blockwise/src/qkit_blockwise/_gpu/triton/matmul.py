@@ -1,10 +1,16 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Products with 4-bit weights, for any shape and dtype."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .codes import PTX, decode_runs, narrow
+from ..._coded import Coded
+from ..._runtime.triton_launch import power_of_two
+from ..cuda.matmul import count_tiles
+from .codes import PTX, block_layout, decode_runs, launch, narrow
 
 
 @triton.jit
@@ -112,3 +118,30 @@ def matmul_kernel(
         narrow(sums, DTYPE),
         (row < end)[:, None] & (columns < width)[None, :],
     )
+
+
+TALL_ROWS = 112  # for each expert: with more, Triton's tall tiles are faster
+
+
+def matmul_tiling(rows: int, matrices: int, run: int, dtype: torch.dtype, transposed: bool) -> tuple[int, ...]:
+    """Tile sizes along the rows of x and the rows and columns of W, warps and stages."""
+    if rows <= max(matrices, 2) and not transposed:
+        return 1, 8, 512 if run == 32 else 128, 4, 1
+    if rows > TALL_ROWS * matrices and run == 32 and dtype != torch.float32:
+        return (128, 64, 64, 4, 3) if transposed else (128, 128, 64, 8, 3)
+    return 16 if rows <= 16 * matrices or dtype == torch.float32 else 64, 64, 64, 4, 1
+
+
+def multiply(
+    x: Tensor, w: Coded, bias: Tensor | None, counts: Tensor | None, gather: Tensor | None, top_k: int, transposed: bool
+) -> Tensor:
+    (N, K), experts = w.shape[-2:], 0 if counts is None else w.shape[0]
+    rows = len(x if gather is None else gather)
+    y = x.new_empty(rows, K if transposed else N)
+    run = math.gcd(K, 32)
+    *tile, warps, stages = matmul_tiling(rows, max(experts, 1), run, x.dtype, transposed)
+    programs = -(-y.shape[1] // tile[2 if transposed else 1]) * count_tiles(rows, tile[0], experts)
+    tensors, sizes = (*w.tensors, x, bias, counts, gather, y), (rows, len(x), experts, top_k, N, K)
+    constants = *block_layout(w), run, transposed, max(power_of_two(experts + 1), 32), *tile
+    launch(matmul_kernel, programs, warps, *tensors, *sizes, *constants, stages=stages)
+    return y

@@ -1,12 +1,16 @@
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 # ruff: noqa: RET505 (Triton compiles what follows a return in a branch)
 """Optimizer steps on many tensors in one launch. `_rules.py` names the numbers and lays out the slots."""
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ... import _rules
-from .codes import fetch, magnitude, narrow, nearest, normalize, put, to_bfloat
+from ..._rules import Batch
+from ..._tables import builtin
+from .codes import builtin_search, fetch, launch, magnitude, narrow, nearest, normalize, put, to_bfloat
 
 ADAM, ADEMAMIX, MOMENTUM, LION, BLOCK = map(
     tl.constexpr, (_rules.ADAM, _rules.ADEMAMIX, _rules.MOMENTUM, _rules.LION, _rules.BLOCK)
@@ -195,3 +199,43 @@ def sum_squares_kernel(slots, slot_count, tiles, squares, totals, WIDTH: tl.cons
         tile = start + tl.arange(0, WIDTH)[:, None]
         sums += tl.load(squares + 2 * tile + pair, tile < end, 0.0)
     tl.store(totals + 2 * index + pair, tl.sum(sums, 0))
+
+
+# Values that a program holds at a time and its warps, and how many such tiles it takes in turn.
+STEP_TILE, STEP_LAPS = (512, 2), 4
+_TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+def _step(batch: Batch, clips: Tensor | None, measure: bool) -> Tensor | None:
+    (tile, warps), first = STEP_TILE, batch.slots.p[0]
+    table, tiles = batch.tiled(tile * STEP_LAPS)
+    device, count = first.device, len(table)
+    if count == 1:
+        launch(slot_kernel, 1, 1, slots := first.new_empty(9, dtype=torch.int64), *table[0, :8].tolist())
+    else:  # from pinned memory, the host does not wait for the copy
+        slots = torch.from_numpy(table)
+        slots = slots.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else slots
+    tables: list[Tensor | None] = [None] * 4
+    if batch.slots.absmax1 is not None:
+        kinds = "signed", "unsigned"
+        tables = [*(builtin(kind, device) for kind in kinds), *(builtin_search(kind, device)[0] for kind in kinds)]
+    squares = slots.new_empty(tiles, 2, dtype=torch.float64) if measure else None
+    rates = (0.0, batch.lr) if isinstance(batch.lr, Tensor) else (float(batch.lr), None)
+    common = tuple(batch.coefficients), *rates, clips, squares, *tables, batch.rule
+    dtypes = _TRITON_TYPES[first.dtype], _TRITON_TYPES[batch.slots.g[0].dtype]
+    constants = *dtypes, batch.skip_zeros, batch.slots.seeds is not None, tile // _rules.BLOCK, STEP_LAPS
+    aligned = not np.bitwise_or.reduce(table[:, [0, 1, 2, 3, 6]], None) % 16
+    launch(step_kernel, tiles, warps, slots, count, *common, *constants, aligned)
+    if squares is None:
+        return None
+    totals = squares.new_empty(count, 2)
+    launch(sum_squares_kernel, count, 8, slots, count, tiles, squares, totals, 2048)
+    return totals
+
+
+def step_squares(batch: Batch) -> Tensor | None:
+    return _step(batch, None, True)
+
+
+def step(batch: Batch, clips: Tensor | None) -> None:
+    _step(batch, clips, False)

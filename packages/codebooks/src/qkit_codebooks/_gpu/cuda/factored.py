@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._runtime import cards, nvrtc
+from ..._runtime.cards import Card
+from ..._runtime.nvrtc import C_TYPES, Kernel, aligned
 from ...factors import factor_order, left_factor
 from ...spec import TrellisLayer
-from ..nvrtc import C_TYPES, Gpu, Kernel, aligned, gpu_of, lasting, launch
+from .. import outside_graph_pools
 from . import matmul as cuda_matmul
 from . import tall as cuda_tall
 
@@ -49,13 +52,13 @@ def covers(x: Tensor, layers: Sequence[TrellisLayer], norm: Tensor | None = None
 
 
 @functools.cache
-def plan(tiles: int, few: bool, prologue: Prologue | None, dtypes: tuple[torch.dtype, ...], gpu: Gpu) -> Kernel:
+def plan(tiles: int, few: bool, prologue: Prologue | None, dtypes: tuple[torch.dtype, ...], card: Card) -> Kernel:
     """Outward if there is no prologue. `dtypes` are those of the input, the output, the scales and the norm or bias."""
     steps = (prologue or Prologue())._asdict().items()
     defines: dict[str, int | str] = {"TILES": tiles, "FEW": int(few), "INWARD": int(prologue is not None)}
     defines |= {name.upper(): int(value) if isinstance(value, bool) else f"{value:.9e}f" for name, value in steps}
     defines |= zip(("In", "Out", "Scale", "Extra"), (C_TYPES[dtype] for dtype in dtypes), strict=True)
-    return Kernel(("factored",), tuple(defines.items()), 32 * tiles, 16 * 144 * tiles + 256, gpu.overlaps_launches)
+    return Kernel(("prelude", "factored"), defines, 32 * tiles, 16 * 144 * tiles + 256, card.pdl)
 
 
 @functools.cache
@@ -63,7 +66,7 @@ def _fragments(n: int, transpose: bool, device: torch.device) -> Tensor:
     """The left factor as the A operands of mma.m16n8k16."""
     tiles = -(-n // (16 * _WIDTH))
     left = left_factor(n, _WIDTH, transpose, 16 * tiles).view(tiles, 2, 8, tiles, 2, 4, 2)
-    return lasting(lambda: left.permute(0, 3, 2, 5, 4, 1, 6).contiguous().half().to(device))
+    return outside_graph_pools(lambda: left.permute(0, 3, 2, 5, 4, 1, 6).contiguous().half().to(device))
 
 
 def _transform(
@@ -89,12 +92,12 @@ def _transform(
     tiles, few = -(-max(parts[6::7]) // 16), rows <= _FEW_ROWS
     dtypes = x.dtype, out.dtype, scales[0].dtype, (scales[0] if extras[0] is None else extras[0]).dtype
     kernel, grid = (
-        plan(tiles, few, prologue, dtypes, gpu_of(device)),
+        plan(tiles, few, prologue, dtypes, cards.card_of(device)),
         (rows * len(scales), -(-tiles // 4) if few else 1),
     )
     parts += [0] * (7 * MOST_LAYERS - len(parts))
     pitches = x.shape[-1] // 8, 8 if chunked else out.shape[-1] // 8
-    launch(kernel, device, grid, *sums, *pitches, len(scales), 8 * rows * chunked, *parts)
+    nvrtc.launch(kernel, device, grid, *sums, *pitches, len(scales), 8 * rows * chunked, *parts)
 
 
 def run(

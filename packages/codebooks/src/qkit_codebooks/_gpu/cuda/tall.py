@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._runtime import cards, nvrtc
+from ..._runtime.cards import Card
+from ..._runtime.nvrtc import Kernel
 from ...code import Code
 from ...spec import MatrixSpec
-from ..nvrtc import Gpu, Kernel, gpu_of, launch, load
 from . import matmul as cuda_matmul
 
 FEWEST_ROWS, MOST_ROWS = 33, 3072  # by 4096 rows, decoding once for cuBLAS is as fast or faster
@@ -16,25 +18,25 @@ FEWEST_ROWS, MOST_ROWS = 33, 3072  # by 4096 rows, decoding once for cuBLAS is a
 TILINGS = {64: 0.36, 128: 0.42, 256: 0.7}
 
 
-def plan(code: Code, entry: torch.dtype, tokens: int, gpu: Gpu) -> Kernel:
+def plan(code: Code, entry: torch.dtype, tokens: int, card: Card) -> Kernel:
     fixed, stage = cuda_matmul.TABLE_BYTES + 8 * 16 * 48, 128 * tokens + 1024 * code.K + 16
-    stages, sums = min((gpu.shared_bytes - fixed) // stage, 8), tokens // 2
+    stages, sums = min((card.shared_bytes - fixed) // stage, 8), tokens // 2
     d, a = (",".join(f"%{i}" for i in numbers) for numbers in (range(sums), range(sums, sums + 4)))
     instruction = f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.f16.f16"
     defines = cuda_matmul.code_defines(code, entry, torch.float16)
     defines |= {"TOKENS": tokens, "STAGES": stages, "SUMS": ", ".join(f'"+f"(d[{i}])' for i in range(sums))}
     defines["WGMMA"] = f'"{instruction} {{{d}}}, {{{a}}}, %{sums + 4}, 1, 1, 1, 0;"'
-    files, size = ("fragments", "hopper", "tall"), fixed + stages * stage
-    return Kernel(files, tuple(defines.items()), 384, size, starts_early=True, this_arch_only=True)
+    files, size = ("prelude", "fragments", "hopper", "tall"), fixed + stages * stage
+    return Kernel(files, defines, 384, size, pdl=True, needs_hopper=True)
 
 
 @functools.cache
 def _kernels(code: Code, entry: torch.dtype, device: torch.device) -> dict[int, Kernel]:
     """All are built at once, and so is their rival, so that no later batch waits for the compiler."""
-    kernels = {tokens: plan(code, entry, tokens, gpu_of(device)) for tokens in TILINGS}
-    with torch.cuda.device(device):
-        for kernel in (*kernels.values(), cuda_matmul.plan_decode(code, entry, torch.float16)):
-            load(kernel, device)
+    card = cards.card_of(device)
+    kernels = {tokens: plan(code, entry, tokens, card) for tokens in TILINGS}
+    for kernel in (*kernels.values(), cuda_matmul.plan_decode(code, entry, torch.float16, card)):
+        nvrtc.load(kernel, device)
     return kernels
 
 
@@ -59,16 +61,19 @@ def _fastest(rows: int, columns: int, sizes: tuple[int, ...], processors: int) -
 
 def choose(rows: int, specs: Sequence[MatrixSpec], tlut: Tensor) -> Kernel | None:
     """The kernel for these matrices, unless another product is faster or the GPU is no Hopper."""
-    if not FEWEST_ROWS <= rows <= MOST_ROWS or (gpu := gpu_of(tlut.device)).arch != 90:
+    if not FEWEST_ROWS <= rows <= MOST_ROWS or not (card := cards.card_of(tlut.device)).is_hopper:
         return None
-    tokens = _fastest(rows, specs[0].in_features, tuple([spec.out_features for spec in specs]), gpu.processors)
+    tokens = _fastest(rows, specs[0].in_features, tuple([spec.out_features for spec in specs]), card.processors)
     return _kernels(specs[0].code, tlut.dtype, tlut.device).get(tokens or 0)
 
 
 def matmul(kernel: Kernel, x: Tensor, matrices: Sequence[tuple[Tensor, Tensor, MatrixSpec]]) -> Tensor:
     """x[i] Dᵢᵀ side by side, for up to three of one code. x [matrices, rows, columns] is as our transform chunks it."""
     (_, rows, columns), sizes = x.shape, [spec.out_features for _, _, spec in matrices]
-    blocks, y = min(_tiles(rows, sizes, kernel["TOKENS"]), gpu_of(x.device).processors), x.new_empty(rows, sum(sizes))
+    blocks, y = (
+        min(_tiles(rows, sizes, kernel.defines["TOKENS"]), cards.card_of(x.device).processors),
+        x.new_empty(rows, sum(sizes)),
+    )
     fields = [value for bits, table, spec in matrices for value in (bits, table, spec.out_features // 32)]
-    launch(kernel, x.device, (blocks, 1), x, y, rows, columns // 64, *fields, *[0] * (9 - len(fields)))
+    nvrtc.launch(kernel, x.device, (blocks, 1), x, y, rows, columns // 64, *fields, *[0] * (9 - len(fields)))
     return y

@@ -5,20 +5,22 @@ import functools
 import torch
 from torch import Tensor
 
-from ..nvrtc import C_TYPES, Gpu, Kernel, aligned, gpu_of, launch, usable
+from ..._runtime import cards, nvrtc
+from ..._runtime.cards import Card
+from ..._runtime.nvrtc import C_TYPES, Kernel, aligned
 
 
 def covers(x: Tensor, shards: int, *others: Tensor | None) -> bool:
     known = all(t is None or t.dtype in C_TYPES for t in others)
-    return shards == 1 and x.shape[1] in (4096, 8192, 16384) and known and usable(x.device)
+    return shards == 1 and x.shape[1] in (4096, 8192, 16384) and known and nvrtc.usable(x.device)
 
 
 @functools.cache
-def plan(n: int, inward: bool, dtypes: tuple[torch.dtype, ...], gpu: Gpu) -> Kernel:
+def plan(n: int, inward: bool, dtypes: tuple[torch.dtype, ...], card: Card) -> Kernel:
     """`dtypes` are those of the input, the output, the scales and the bias."""
     types = zip(("In", "Out", "Scale", "Bias"), (C_TYPES[dtype] for dtype in dtypes), strict=True)
     sizes: dict[str, int | str] = {"LOG_THREADS": n.bit_length() - 6, "NORM": f"{n**-0.5}f", "INWARD": int(inward)}
-    return Kernel(("transform",), (*sizes.items(), *types), n // 32, 4 * n + 64, gpu.overlaps_launches)
+    return Kernel(("prelude", "transform"), sizes | dict(types), n // 32, 4 * n + 64, card.pdl)
 
 
 def transform(
@@ -27,4 +29,6 @@ def transform(
     """Fills contiguous `out`; see transform.cu."""
     tensors = [None if t is None else aligned(t) for t in (x, scales, bias)]
     dtypes = tuple([torch.float32 if t is None else t.dtype for t in (x, out, scales, bias)])
-    launch(plan(x.shape[1], inward, dtypes, gpu_of(x.device)), x.device, (x.shape[0], 1), *tensors, row_scale, out)
+    nvrtc.launch(
+        plan(x.shape[1], inward, dtypes, cards.card_of(x.device)), x.device, (x.shape[0], 1), *tensors, row_scale, out
+    )

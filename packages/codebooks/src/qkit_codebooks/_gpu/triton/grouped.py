@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """Products of the bands of a `Schedule` with their experts' matrices, packed or already decoded."""
 
 import functools
@@ -9,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._runtime import cards
+from ..._runtime.triton_launch import launch
 from ...spec import MatrixSpec
-from ..nvrtc import gpu_of
 from .matmul import _weights, constants
 
 PACKED_BAND, PACKED_FEATURES = 16, 32
@@ -51,11 +51,10 @@ def packed_constants(spec: MatrixSpec) -> dict[str, Any]:
 def packed_matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, bands: Tensor, y: Tensor) -> None:
     """Fills the bands' rows of y with x Dᵀ. All tensors are contiguous, and x may have the padded width."""
     (m, n), groups = spec.shape, spec.padded_shape[1] // spec.group[1]
-    with torch.cuda.device_of(x):
-        packed_kernel[(len(bands) * triton.cdiv(m, PACKED_FEATURES),)](
-            x, trellis.view(torch.uint8), tlut, y, bands, m, n, x.shape[1], groups, trellis.nbytes // len(trellis),
-            **packed_constants(spec), num_stages=1,
-        )  # fmt: skip
+    launch(
+        packed_kernel, len(bands) * triton.cdiv(m, PACKED_FEATURES), x, trellis.view(torch.uint8), tlut, y, bands, m, n,
+        x.shape[1], groups, trellis.nbytes // len(trellis), **packed_constants(spec), num_stages=1,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first_expert", "experts"])
@@ -99,8 +98,8 @@ def decoded_band(dtype: torch.dtype) -> int:
 def decoded_matmul(x: Tensor, matrices: Tensor, first_expert: int, bands: Tensor, y: Tensor) -> None:
     """Fills y with x Wᵀ in the bands of the experts whose W [m, n], of any strides, are in `matrices`."""
     experts, m, n = matrices.shape
-    tiling = decoded_tiling(x.itemsize, gpu_of(x.device).shared_bytes if x.is_cuda else 0)
-    with torch.cuda.device_of(x):
-        decoded_kernel[(len(bands) * triton.cdiv(m, tiling["FEATURES"]),)](
-            x, matrices, y, bands, first_expert, experts, m, n, x.shape[1], *matrices.stride(), **tiling
-        )
+    tiling = decoded_tiling(x.itemsize, cards.card_of(x.device).shared_bytes)
+    launch(
+        decoded_kernel, len(bands) * triton.cdiv(m, tiling["FEATURES"]), x, matrices, y, bands, first_expert, experts,
+        m, n, x.shape[1], *matrices.stride(), **tiling,
+    )  # fmt: skip

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._runtime.triton_launch import launch
 from ...spec import MatrixSpec
 
 BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_BATCH = 16, 64, 16
@@ -165,8 +166,7 @@ def decode(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype: torch.
     (m, n), groups = spec.shape, spec.padded_shape[1] // spec.group[1]
     out = trellis.new_empty(m, n, dtype=dtype)
     grid = (triton.cdiv(m, BLOCK_ROWS) * triton.cdiv(n, BLOCK_COLUMNS),)
-    with torch.cuda.device_of(out):
-        decode_kernel[grid](*_stored(trellis, tlut), out, m, n, groups, **constants(spec))
+    launch(decode_kernel, grid, *_stored(trellis, tlut), out, m, n, groups, **constants(spec))
     return out
 
 
@@ -175,17 +175,8 @@ def matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dt
     (m, n), groups = spec.shape, spec.padded_shape[1] // spec.group[1]
     y = x.new_empty(len(x), m, dtype=dtype)
     grid = triton.cdiv(m, BLOCK_ROWS), triton.cdiv(len(x), BLOCK_BATCH)
-    with torch.cuda.device_of(x):
-        matmul_kernel[grid](
-            x.contiguous(),
-            *_stored(trellis, tlut),
-            y,
-            len(x),
-            m,
-            n,
-            groups,
-            **constants(spec),
-            BATCH=BLOCK_BATCH,
-            num_stages=1,
-        )
+    launch(
+        matmul_kernel, grid, x.contiguous(), *_stored(trellis, tlut), y, len(x), m, n, groups, **constants(spec),
+        BATCH=BLOCK_BATCH, num_stages=1,
+    )  # fmt: skip
     return y

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """Turns the experts' counts into tables on the device. No kernel that follows them can leave its tensors."""
 
 from typing import NamedTuple
@@ -7,9 +6,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..nvrtc import gpu_of
+from ..._runtime.triton_launch import launch, wait_for_earlier_kernels
 
 BLOCK = 128
 
@@ -31,12 +29,10 @@ class Schedule(NamedTuple):
 @triton.jit(do_not_specialize=["n_experts", "rows", "gates", "top_k", "most_bands", "band_rows"])
 def schedule_kernel(
     counts, gather, experts, tokens, bands, n_experts, rows, gates, top_k, most_bands, band_rows,
-    BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program for each expert, and one more for the rows and the bands that are left over."""
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
+    wait_for_earlier_kernels(PDL)
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     real = expert < n_experts
     wanted = tl.load(counts + tl.minimum(expert, n_experts - 1)).to(tl.int64)
@@ -73,13 +69,10 @@ def schedule(counts: Tensor, gather: Tensor | None, n_tokens: int, top_k: int, b
     n_experts, rows = len(counts), n_tokens if gather is None else len(gather)
     most_bands = (rows + min(n_experts, rows) * (band_rows - 1)) // band_rows
     tables = Schedule(*(counts.new_empty(shape, dtype=torch.int32) for shape in ((rows,), (rows,), (most_bands, 4))))
-    early = counts.is_cuda and gpu_of(counts.device).overlaps_launches
-    with torch.cuda.device_of(counts):
-        schedule_kernel[(n_experts + 1,)](
-            counts.contiguous(), None if gather is None else gather.contiguous(), *tables,
-            n_experts, rows, n_tokens * top_k, top_k, most_bands, band_rows,
-            BLOCK=BLOCK, EARLY=early, num_warps=1, launch_pdl=early,
-        )  # fmt: skip
+    launch(
+        schedule_kernel, n_experts + 1, counts.contiguous(), None if gather is None else gather.contiguous(), *tables,
+        n_experts, rows, n_tokens * top_k, top_k, most_bands, band_rows, BLOCK=BLOCK, num_warps=1,
+    )  # fmt: skip
     return tables
 
 
@@ -94,6 +87,7 @@ def gather_kernel(x, tokens, out, n, width, BLOCK: tl.constexpr):
 def gather_rows(x: Tensor, tokens: Tensor, width: int) -> Tensor:
     """The rows of x that a schedule names, padded with zeros to `width`. NaN where it names none."""
     out = x.new_empty(len(tokens), width)
-    with torch.cuda.device_of(x):
-        gather_kernel[len(out), triton.cdiv(width, 1024)](x.contiguous(), tokens, out, x.shape[1], width, BLOCK=1024)
+    launch(
+        gather_kernel, (len(out), triton.cdiv(width, 1024)), x.contiguous(), tokens, out, x.shape[1], width, BLOCK=1024,
+    )  # fmt: skip
     return out

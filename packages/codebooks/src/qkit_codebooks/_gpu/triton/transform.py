@@ -14,10 +14,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..._runtime import cards
+from ..._runtime.triton_launch import launch, wait_for_earlier_kernels
 from ...factors import LARGEST_DENSE, factor_order, left_factor, sylvester_matrix
-from ..nvrtc import gpu_of, lasting
+from .. import outside_graph_pools
 
 # The best of ten settings on an H200. Up to _FEW_ROWS rows, 16 rows of `left` per program spread one row's work.
 _WIDTH, _TILE, _WARPS, _PROGRAMS_PER_PROCESSOR, _FEW_ROWS = 128, 64, 4, 4, 32
@@ -56,7 +57,7 @@ def transform_kernel(
     x, pre, post, bias, row_scale, out, left, right, rows, out_stride, experts, tokens,
     A: tl.constexpr, B: tl.constexpr, SHARDS: tl.constexpr, NORM: tl.constexpr, PITCH: tl.constexpr,
     HEIGHT: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
-    EXACT: tl.constexpr, NORMALISE: tl.constexpr, EARLY: tl.constexpr,
+    EXACT: tl.constexpr, NORMALISE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     N: tl.constexpr = A * B
     a, b = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -64,9 +65,7 @@ def transform_kernel(
     left += a * PITCH + tl.arange(0, DEPTH)[None, :]
     first_high, first_low = tl.load(left), tl.load(left + PITCH * PITCH)
     sylvester = tl.load(right + tl.arange(0, WIDTH)[:, None] * WIDTH + b)
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()  # only now: matmul.cu takes its own start as proof that earlier kernels are done
+    wait_for_earlier_kernels(PDL)
 
     for index in range(tl.program_id(0), rows, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
@@ -133,14 +132,14 @@ def covers(n: int) -> bool:
 
 
 @functools.cache
-def constants(n: int, shards: int, few_rows: bool, exact: bool, early: bool) -> dict[str, Any]:
+def constants(n: int, shards: int, few_rows: bool, exact: bool) -> dict[str, Any]:
     A, B = _sides(n)
     tile = min(max(triton.next_power_of_2(A), 16), _TILE)
     # A height of 64 selects Hopper's wgmma. With a narrow tile (n = 1376), Triton 3.6 gave wrong results.
     height = 16 if few_rows else tile if B >= 64 else min(tile, 32)
     return {
         "A": A, "B": B, "SHARDS": shards, "NORM": 1 / math.sqrt(n), "PITCH": triton.cdiv(A, tile) * tile,
-        "HEIGHT": height, "DEPTH": tile, "WIDTH": max(B, 16), "EXACT": exact, "EARLY": early,
+        "HEIGHT": height, "DEPTH": tile, "WIDTH": max(B, 16), "EXACT": exact,
     }  # fmt: skip
 
 
@@ -152,7 +151,7 @@ def _matrices(n: int, transpose: bool, pitch: int, device: torch.device) -> tupl
         halves = torch.stack([left, left - left.half().double()]).half()
         return halves.to(device), sylvester_matrix(max(B, 16)).half().to(device)
 
-    return lasting(make)
+    return outside_graph_pools(make)
 
 
 def transform(
@@ -176,13 +175,11 @@ def transform(
     a row of no expert zero. The second picks its row of x, and makes the `row_scale` of a row of no token NaN.
     """
     rows, n = len(out), x.shape[1] // shards
-    early = x.is_cuda and gpu_of(x.device).overlaps_launches
-    fixed = constants(n, shards, rows <= _FEW_ROWS, out.dtype == torch.float32, early)
+    fixed = constants(n, shards, rows <= _FEW_ROWS, out.dtype == torch.float32)
     left, right = _matrices(n, transpose, fixed["PITCH"], x.device)
-    programs = _PROGRAMS_PER_PROCESSOR * gpu_of(x.device).processors if x.is_cuda else 2
+    programs = _PROGRAMS_PER_PROCESSOR * cards.card_of(x.device).processors
     grid = min(rows, programs), fixed["PITCH"] // fixed["HEIGHT"], shards
-    with torch.cuda.device_of(x):
-        transform_kernel[grid](
-            x, pre, post, bias, row_scale, out, left, right, rows, out.stride(0), experts, tokens,
-            **fixed, NORMALISE=normalise, num_warps=_WARPS, num_stages=1, launch_pdl=early,
-        )  # fmt: skip
+    launch(
+        transform_kernel, grid, x, pre, post, bias, row_scale, out, left, right, rows, out.stride(0), experts, tokens,
+        **fixed, NORMALISE=normalise, num_warps=_WARPS, num_stages=1,
+    )  # fmt: skip

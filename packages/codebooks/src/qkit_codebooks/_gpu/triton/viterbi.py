@@ -1,10 +1,10 @@
 """The Viterbi pass for any trellis, one sequence per program. viterbi.cu explains the recurrence."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._runtime.triton_launch import launch
 from ..cuda.viterbi import HISTORY_BYTES
 
 
@@ -86,8 +86,8 @@ def viterbi(x: Tensor, values: Tensor, L: int, k: int, overlap: Tensor | None, s
     rows, steps = states.shape
     programs = min(rows, 2048, max(HISTORY_BYTES // (4 * steps << (L - k)), 1))
     history = x.new_empty(programs, steps, 1 << (L - k))
-    with torch.cuda.device_of(x):
-        # One stage: a pipelined loop could load costs before the barrier that they wait for.
-        viterbi_kernel[(programs,)](
-            values, x, overlap, states, history, rows, steps, **constants(L, k, values.shape[1]), num_stages=1
-        )
+    # One stage: a pipelined loop could load costs before the barrier that they wait for.
+    launch(
+        viterbi_kernel, programs, values, x, overlap, states, history, rows, steps, **constants(L, k, values.shape[1]),
+        num_stages=1,
+    )  # fmt: skip

@@ -108,6 +108,7 @@ DEVICE u64 describe(u32 address) { return u64(0x40000040) << 32 | 0x10000 | addr
 // sums[64 × N] += left[64 × 16] · right[16 × N]. cuda_matmul.py writes one out for each N, since asm has no loops.
 template <int N>
 DEVICE void wgmma(float (&sums)[N / 2], const u32 (&left)[4], u64 right);
+WGMMA_FOR_EACH_WIDTH  // the launcher writes these out, since the count of operands differs
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>

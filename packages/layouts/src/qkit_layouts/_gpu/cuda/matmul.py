@@ -2,17 +2,15 @@
 
 import functools
 import struct
-from importlib import resources
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._ops import warn_slow
+from ..._runtime import cards, nvrtc
 from . import tiling as tilings
 from .tiling import Tiling
 
-_C_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
 _PROBLEM = struct.Struct("8Q2q7i2f4x")
 _FILES = "hopper", "schedule", "epilogue", "producer", "consumer", "matmul"
 
@@ -40,67 +38,30 @@ def _wgmma(n: int) -> str:
 """
 
 
-def source(tiling: Tiling, variant: Variant) -> str:
-    stages, shared_bytes = tiling.stages_and_bytes(variant.planes)
-    derived = {
-        "balanced": tiling.balanced,
-        "stages": stages,
-        "shared_bytes": shared_bytes,
-        "consumer_registers": tiling.consumer_registers,
-    }
-    values: dict[str, Any] = tiling._asdict() | variant._asdict() | derived
-    defines = [f"#define {name.upper()} {_C_TYPES.get(value) or int(value)}\n" for name, value in values.items()]
-    folder = resources.files(__package__)
-    first, *rest = ((folder / f"{name}.cu").read_text("utf-8") for name in _FILES)
+@functools.cache
+def plan(tiling: Tiling, variant: Variant, card: cards.Card) -> nvrtc.Kernel:
+    stages, shared_bytes = tiling.stages_and_bytes(variant.planes, card)
+    values: dict[str, Any] = tiling._asdict() | variant._asdict() | {"stages": stages, "shared_bytes": shared_bytes}
+    values |= {"balanced": tiling.balanced, "consumer_registers": tiling.consumer_registers}
+    defines = {name.upper(): nvrtc.C_TYPES.get(value) or int(value) for name, value in values.items()}
     widths = range(tiling.token_step, tiling.tokens + 1, tiling.token_step) if not tiling.balanced else ()
-    return "".join([*defines, first, *map(_wgmma, widths), *rest])
+    defines["WGMMA_FOR_EACH_WIDTH"] = "".join(map(_wgmma, widths)).replace("\n", " ")
+    return nvrtc.Kernel(_FILES, defines, tiling.threads, shared_bytes, pdl=True, needs_hopper=True)
 
 
-@functools.cache
-def processors(device: torch.device) -> int:
-    """The number of SMs if the kernel can run on this device, and 0 if not."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
-        return 0
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
-        warn_slow(f"NVRTC is not available ({error}), so the MXFP4 matmul uses its slower Triton form")
-        return 0
-    return torch.cuda.get_device_properties(device).multi_processor_count
+def usable(device: torch.device) -> bool:
+    return cards.card_of(device).is_hopper and nvrtc.usable(device)
 
 
-@functools.cache
-def _kernel(tiling: Tiling, variant: Variant, device: int) -> Any:
-    from .. import nvrtc
-
-    binary, shared_bytes = nvrtc.build(source(tiling, variant), "90a"), tiling.stages_and_bytes(variant.planes)[1]
-    return nvrtc.Kernel(binary, "matmul", device, tiling.threads, shared_bytes, early=True)
-
-
-def launch(
-    x: Tensor,
-    data: Tensor,
-    scales: Tensor,
-    counts: Tensor | None,
-    gather: Tensor | None,
-    bias: Tensor | None,
-    gate_weights: Tensor | None,
-    out: Tensor,
-    n: int,
-    scale_warps: int,
-    top_k: int,
-    activation: int,
-    alpha: float,
-    limit: float,
-) -> None:
+def multiply(x: Tensor, data: Tensor, scales: Tensor, rest: tuple[Any, ...], n: int, *settings: Any) -> None:
     """x is bf16 [tokens, planes, K], with K a multiple of 32. Every tensor is contiguous, the first three aligned."""
-    (tokens, planes, k), rows, experts, sms = x.shape, out.shape[0], data.shape[0], processors(x.device)
-    tiling = tilings.choose(rows, experts, n, planes, sms)
+    counts, gather, bias, gate_weights, out = rest
+    scale_warps, top_k, activation, alpha, limit = settings
+    (tokens, planes, k), rows, experts, card = x.shape, out.shape[0], data.shape[0], cards.card_of(x.device)
+    tiling = tilings.choose(rows, experts, n, planes, card)
     kinds = [out.dtype if t is None else t.dtype for t in (bias, gate_weights, out)]
-    kernel = _kernel(tiling, Variant(planes, activation, k % 64 != 0, n % 4 == 0, *kinds), x.get_device())
+    kernel = plan(tiling, Variant(planes, activation, k % 64 != 0, n % 4 == 0, *kinds), card)
     pointers = [0 if t is None else t.data_ptr() for t in (x, data, scales, counts, gather, bias, gate_weights, out)]
     strides = data.numel() // experts // 16, scales.numel() // experts // 16
     sizes = tokens, rows, experts, n, k, top_k, scale_warps.bit_length() - 1
-    kernel(sms, _PROBLEM.pack(*pointers, *strides, *sizes, alpha, limit))
+    nvrtc.launch(kernel, x.device, (card.processors, 1), _PROBLEM.pack(*pointers, *strides, *sizes, alpha, limit))

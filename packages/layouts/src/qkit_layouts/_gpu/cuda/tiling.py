@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-_SHARED_BYTES = 227 << 10  # the most that a block may have; an SM runs one
+from ..._runtime.cards import Card
 
 
 class Tiling(NamedTuple):
@@ -37,12 +37,12 @@ class Tiling(NamedTuple):
             return 0
         return (share * teams - 56) // (teams - 1) // 8 * 8
 
-    def stages_and_bytes(self, planes: int) -> tuple[int, int]:
+    def stages_and_bytes(self, planes: int, card: Card) -> tuple[int, int]:
         """As many stages as fit, and the size of `Shared` with them."""
         stage = self.stage_chunks * (128 * planes * self.tokens + 34 * self.features) + 16
         sums = self.depth_teams * min(self.tokens, 32) * (64 * self.warp_groups + 4)
         staging = 4 * self.feature_teams * (sums + self.tokens)
-        stages = min((_SHARED_BYTES - staging) // stage, self.most_stages)
+        stages = min((card.shared_bytes - staging) // stage, self.most_stages)
         return stages, stages * stage + staging
 
 
@@ -66,9 +66,9 @@ def _small(most_rows: float, groups_per_block: float) -> Tiling:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(rows: int, experts: int, n: int, planes: int, processors: int) -> Tiling:
+def choose(rows: int, experts: int, n: int, planes: int, card: Card) -> Tiling:
     """The counts are on the device, so this guesses that rows fall on experts at random. Only speed depends on it."""
-    mean = rows / experts
+    mean, processors = rows / experts, card.processors
     spread = math.sqrt(mean) if experts > 1 else 0
 
     def time(tiling: Tiling) -> float:
@@ -80,6 +80,6 @@ def choose(rows: int, experts: int, n: int, planes: int, processors: int) -> Til
         best = _small(most_rows, min(rows, experts) * n / 16 / processors)
     else:
         best = min(_LARGE, key=time)
-    while best.stages_and_bytes(planes)[0] < 3 and best.stage_chunks > best.depth_teams:
+    while best.stages_and_bytes(planes, card)[0] < 3 and best.stage_chunks > best.depth_teams:
         best = best._replace(stage_chunks=best.stage_chunks - best.depth_teams)
     return best

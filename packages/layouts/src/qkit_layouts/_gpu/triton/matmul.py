@@ -1,12 +1,22 @@
 """The portable matmul, and the transposed one that gradients need. A program has one tile of one expert's rows."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ... import _formats
+from ..._formats import (
+    BLOCK,
+    ceil_div,
+)
+from ..._runtime import cards
+from ..._runtime.triton_launch import launch
 from .decode import decode_words
 from .numbers import INTERPRETED, narrow, next_plane, widen
-from .swizzle import scale_place
+from .swizzle import as_words, scale_place
 
 PLAIN, HALVES = tl.constexpr(_formats.PLAIN), tl.constexpr(_formats.HALVES)
 
@@ -140,3 +150,54 @@ def planes_kernel(x, out, k, PLANES: tl.constexpr, STEP: tl.constexpr):
     for i in tl.static_range(PLANES):
         plane, rest = next_plane(rest)
         tl.store(out + (row * PLANES + i) * k + column, narrow(plane, tl.bfloat16), mask=column < k)
+
+
+_PLANES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+
+
+def as_int32(indices: Tensor | None) -> Tensor | None:
+    if indices is not None and indices.dtype == torch.int64:
+        indices = indices.clamp(-1, 2**31 - 1)  # what is out of range must not wrap back into it
+    return None if indices is None else indices.int().contiguous()
+
+
+def _tiling(rows: int, experts: int, grouped: bool) -> tuple[int, int, int]:
+    """Rows in a tile, the most tiles, and the experts padded to a power of two that has room for one more."""
+    step = 32 if rows <= 32 * experts else 64 if rows <= 64 * experts else 128  # Triton 3.6 got 16 wrong on Hopper
+    tiles = min(rows, ceil_div(rows + grouped * experts * (step - 1), step))  # however the rows fall
+    return step, tiles, 1 << experts.bit_length()
+
+
+def as_planes(x: Tensor) -> Tensor:
+    """bfloat16 [tokens, planes, K], which adds up to x."""
+    if x.dtype == torch.bfloat16:
+        return x[:, None]
+    (tokens, k), planes = x.shape, _PLANES[x.dtype]
+    out = x.new_empty(tokens, planes, k, dtype=torch.bfloat16)
+    launch(planes_kernel, tokens * ceil_div(k, 1024), x, out, k, planes, 1024)
+    return out
+
+
+def matmul_transposed(y: Tensor, data: Tensor, scales: Tensor, counts: Tensor | None, k: int, warps: int) -> Tensor:
+    (rows, n), experts = y.shape, len(data)
+    out = y.new_empty(rows, k, dtype=torch.float32)
+    if not out.numel() or not data.numel():
+        return out.zero_()
+    step, tiles, padded = _tiling(rows, experts, counts is not None)
+    tensors = y.contiguous(), as_words(data), scales.contiguous(), as_int32(counts), out
+    sizes = rows, experts, n, k, data[0].numel() // 4, scales[0].numel()
+    constants = step, padded, warps, cards.card_of(y.device).arch >= 90
+    launch(transposed_kernel, tiles * ceil_div(k, 64), *tensors, *sizes, *constants)
+    return out
+
+
+def multiply(x: Tensor, data: Tensor, scales: Tensor, rest: tuple[Any, ...], n: int, *settings: Any) -> None:
+    """`rest` is the counts, the gather, the bias, the gate weights and the output, which this fills."""
+    scale_warps, top_k, activation, alpha, limit = settings
+    (tokens, k), rows, experts, counts = x.shape, len(rest[-1]), len(data), rest[0]
+    step, tiles, padded = _tiling(rows, experts, counts is not None)
+    features = 128 if step == 128 and x.dtype == torch.bfloat16 else 64
+    sizes = tokens, rows, experts, n, k, data[0].numel() // 4, scales[0].numel(), top_k, alpha, limit
+    constants = features, step, padded, scale_warps, cards.card_of(x.device).arch >= 90, k % BLOCK != 0, activation
+    arguments = x, as_words(data), scales, *rest, *sizes, *constants
+    launch(matmul_kernel, tiles * ceil_div(n, features), *arguments, num_warps=features // 16)

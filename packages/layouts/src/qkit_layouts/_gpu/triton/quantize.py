@@ -1,8 +1,20 @@
 """MX encoding and decoding along the middle axis of contiguous tensors [outer, length, inner]."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ..._formats import (
+    BLOCK,
+    ELEMENTS,
+    ceil_div,
+    new_dequantized,
+    new_quantized,
+)
+from ..._runtime.triton_launch import launch
 from .numbers import bits_of, from_bits, narrow, scale_values, widen
 
 
@@ -105,3 +117,32 @@ def dequantize_kernel(
     factors = scale_values(tl.load(scales + place, mask=inside, other=0))
     values = narrow(_element_values(codes, MANTISSA, EMIN, 8 // PER_BYTE - 1) * factors, out.dtype.element_ty)
     tl.store(out + (start + element) * inner + lane, values, mask=inside & (element < size))
+
+
+# Blocks and warps of a program. A block that is not contiguous would be spread over the warps, so those get just one.
+_BLOCKS, _STRIDED_BLOCKS = (128, 4), (64, 1)
+
+
+def _over_blocks(
+    kernel: Any, tile: tuple[int, int], tensors: tuple[Tensor, ...], shape: torch.Size, *constants: Any
+) -> None:
+    (outer, length, inner), (step, warps) = shape, tile
+    count = outer * ceil_div(length, BLOCK)
+    step = step if inner == 1 else min(max(1 << (inner - 1).bit_length(), 4), step)
+    programs = ceil_div(count, step) if inner == 1 else count * ceil_div(inner, step)
+    sizes = count, length, inner, step, inner > 1, length % BLOCK != 0
+    launch(kernel, programs, *tensors, *sizes, *constants, num_warps=warps)
+
+
+def quantize(x: Tensor, elem: str, scale_mode: str, ties: str) -> tuple[Tensor, Tensor]:
+    out, e, tile = new_quantized(x, elem), ELEMENTS[elem], _BLOCKS if x.shape[2] == 1 else _STRIDED_BLOCKS
+    constants = e.per_byte, e.mantissa_bits, e.emin, e.emax, e.largest, scale_mode, ties == "away"
+    _over_blocks(quantize_kernel, tile, (x.contiguous(), *out), x.shape, *constants)
+    return out
+
+
+def dequantize(data: Tensor, scales: Tensor, elem: str, dtype: torch.dtype) -> Tensor:
+    out, e = new_dequantized(data, scales, elem, dtype), ELEMENTS[elem]
+    tensors = data.contiguous(), scales.contiguous(), out
+    _over_blocks(dequantize_kernel, _BLOCKS, tensors, out.shape, e.per_byte, e.mantissa_bits, e.emin)
+    return out

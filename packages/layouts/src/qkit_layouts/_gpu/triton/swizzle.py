@@ -4,8 +4,18 @@ Codes are handled as 32-bit words. Four words that hold the same one of the four
 results take the bit moves together, so that each move serves sixteen bytes.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from ..._formats import (
+    ceil_div,
+    swizzled_scale_shape,
+    swizzled_value_shape,
+)
+from ..._runtime.nvrtc import aligned
+from ..._runtime.triton_launch import launch
 
 
 @triton.jit
@@ -159,3 +169,59 @@ def scales_kernel(
             tl.reshape(tl.load(swizzled, mask=byte < 64 * chunks), (CHUNKS, 2, 8, 2, 2)), (1, 4, 2, 0, 3)
         )
         tl.store(plain, tl.reshape(values, (32, 2 * CHUNKS)), mask=(row < rows) & (block < blocks))
+
+
+# The groups and chunks that a program swizzles, by the axis that is contiguous.
+_WIDE_TILE, _TALL_TILE = (1, 16), (8, 2)
+_SCALE_CHUNKS = 32
+
+
+def _in_runs(data: Tensor) -> tuple[Tensor, int]:
+    """The int32 view and 4, if its rows are whole aligned runs of 16 bytes; otherwise itself and 1."""
+    places = data.data_ptr(), data.storage_offset(), data.shape[2], *data.stride()[:2]
+    return (data.view(torch.int32), 4) if data.stride(2) == 1 and not any(n % 16 for n in places) else (data, 1)
+
+
+def _value_tiles(shape: torch.Size, tile: tuple[int, int]) -> int:
+    return shape[0] * ceil_div(shape[1], 16 * tile[0]) * ceil_div(shape[2], 32 * tile[1])
+
+
+def swizzle_values(data: Tensor, mma_version: int) -> Tensor:
+    out = data.new_empty(len(data), *swizzled_value_shape(*data.shape[1:]))
+    if out.numel():
+        (source, run), tile = _in_runs(data), _TALL_TILE if data.stride(1) == 1 else _WIDE_TILE
+        sizes = [size // run for size in (source.shape[2], *source.stride()[:2])]
+        arguments = source, out.view(torch.int32), data.shape[1], *sizes, data.stride(2), run, *tile, mma_version
+        launch(swizzle_values_kernel, _value_tiles(data.shape, tile), *arguments)
+    return out
+
+
+def unswizzle_values(data: Tensor, rows: int, columns: int, mma_version: int) -> Tensor:
+    out = data.new_empty(len(data), rows, columns)
+    if out.numel():
+        target, run = _in_runs(out)
+        arguments = as_words(data), target, rows, target.shape[2] // run, run, *_WIDE_TILE, mma_version
+        launch(unswizzle_values_kernel, _value_tiles(out.shape, _WIDE_TILE), *arguments)
+    return out
+
+
+def as_words(swizzled: Tensor) -> Tensor:
+    return aligned(swizzled).view(-1).view(torch.int32)
+
+
+def _move_scales(plain: Tensor, swizzled: Tensor, warps: int, forward: bool) -> None:
+    programs = len(swizzled) * swizzled.shape[1] * ceil_div(swizzled.shape[2], 64 * _SCALE_CHUNKS)
+    sizes = *plain.shape[1:], *plain.stride()
+    launch(scales_kernel, programs, plain, swizzled, *sizes, warps, _SCALE_CHUNKS, forward)
+
+
+def swizzle_scales(scales: Tensor, warps: int) -> Tensor:
+    out = scales.new_empty(len(scales), *swizzled_scale_shape(scales.shape[1], scales.shape[2], warps))
+    _move_scales(scales, out, warps, True)
+    return out
+
+
+def unswizzle_scales(scales: Tensor, rows: int, blocks: int, warps: int) -> Tensor:
+    out = scales.new_empty(len(scales), rows, blocks)
+    _move_scales(out, scales.contiguous(), warps, False)
+    return out

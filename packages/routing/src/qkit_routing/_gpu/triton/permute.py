@@ -1,9 +1,12 @@
 """Moving rows. A program owns some columns of one token, so every input is read once and no sum needs an atomic."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..launch import begin
+from ..._runtime.triton_launch import power_of_two, relaunch, wait_for_earlier_kernels
+from .select import WARPS, contiguous
 
 
 @triton.jit
@@ -23,9 +26,9 @@ def dispatch_kernel(
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     token, column = _token_columns(WIDTH, CHUNK)
     row = tl.load(x + token * WIDTH + column, mask=column < WIDTH)
     for j in tl.range(K, loop_unroll_factor=K if K <= 8 else 1):
@@ -42,9 +45,9 @@ def dispatch_kernel(
 
 @triton.jit(do_not_specialize=["n_gates"])
 def combine_kernel(
-    y, scale, positions, out, n_gates, K: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr
+    y, scale, positions, out, n_gates, K: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr
 ):
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     token, column = _token_columns(WIDTH, CHUNK)
     total = tl.zeros((CHUNK,), tl.float32)
     for j in tl.range(K, loop_unroll_factor=K if K <= 8 else 1):
@@ -59,9 +62,9 @@ def combine_kernel(
 
 @triton.jit(do_not_specialize=["n_gates"])
 def row_products_kernel(
-    x, y, gates, out, n_gates, K: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr
+    x, y, gates, out, n_gates, K: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr
 ):
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     position = tl.program_id(0).to(tl.int64)
     gate, total = tl.load(gates + position).to(tl.int64), tl.zeros((CHUNK,), tl.float32)
     for start in range(0, WIDTH, CHUNK):
@@ -70,3 +73,38 @@ def row_products_kernel(
         left = tl.load(x + gate // K * WIDTH + column, mask=wanted, other=0.0).to(tl.float32)
         total += left * tl.load(y + position * WIDTH + column, mask=wanted, other=0.0).to(tl.float32)
     tl.store(out + position, tl.sum(total, 0))
+
+
+_CHUNK = 1024  # columns of a row per program: 16 bytes a thread
+
+
+def _move(
+    kernel: object, programs: int, tensors: tuple[Tensor | None, ...], out: Tensor, n_gates: int, k: int, width: int
+) -> Tensor:
+    relaunch(
+        kernel,
+        programs,
+        (*contiguous(*tensors), out),
+        (n_gates,),
+        (k, width, min(power_of_two(max(width, 1)), _CHUNK)),
+        WARPS,
+    )
+    return out
+
+
+def dispatch(x: Tensor, scale: Tensor | None, gates: Tensor, positions: Tensor, k: int) -> Tensor:
+    tokens, width = x.shape
+    programs, out = tokens * -(-width // _CHUNK), x.new_empty(tokens * k, width)
+    return _move(dispatch_kernel, programs, (x, scale, gates, positions), out, tokens * k, k, width)
+
+
+def combine(y: Tensor, scale: Tensor | None, gates: Tensor, positions: Tensor, k: int) -> Tensor:
+    n_gates, width = y.shape
+    programs, out = n_gates // k * -(-width // _CHUNK), y.new_empty(n_gates // k, width)
+    return _move(combine_kernel, programs, (y, scale, positions), out, n_gates, k, width)
+
+
+def row_products(x: Tensor, y: Tensor, gates: Tensor, k: int) -> Tensor:
+    n_gates, width = y.shape
+    out = y.new_empty(n_gates, dtype=torch.float32)
+    return _move(row_products_kernel, n_gates, (x, y, gates), out, n_gates, k, width)

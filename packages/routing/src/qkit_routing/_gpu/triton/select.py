@@ -1,10 +1,15 @@
 """Choosing experts: top-k of logits, and the grouped routers."""
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ... import reference
-from ..launch import begin
+from ..._runtime.triton_launch import power_of_two, relaunch, wait_for_earlier_kernels
+from ..._runtime.warning import warn_slow
 
 SOFTMAX_OF_CHOSEN = tl.constexpr(reference.SOFTMAX_OF_CHOSEN)
 SOFTMAX_OF_ALL = tl.constexpr(reference.SOFTMAX_OF_ALL)
@@ -102,9 +107,9 @@ def _either(a, b):
 def topk_kernel(
     x, given, limit, weights_out, ids_out, words_out, tokens, n_rows,
     E: tl.constexpr, K: tl.constexpr, E_PAD: tl.constexpr, K_PAD: tl.constexpr, TOKENS: tl.constexpr,
-    WEIGHTING: tl.constexpr, EARLY: tl.constexpr,
+    WEIGHTING: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     rows, slot = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, K_PAD)[None, :]
     weights, ids = tile_gates(x, given, None, limit, n_rows, rows, E, K, E_PAD, K_PAD, 0, WEIGHTING)
     tl.store(weights_out + rows * K + slot, weights, mask=(rows < tokens) & (slot < K))
@@ -127,9 +132,9 @@ def router_kernel(
     x, bias, weights_out, ids_out, tokens, scale,
     E: tl.constexpr, K: tl.constexpr, K_PAD: tl.constexpr, TOKENS: tl.constexpr,
     GROUPS: tl.constexpr, GROUPS_PAD: tl.constexpr, SIZE_PAD: tl.constexpr, KEPT: tl.constexpr,
-    SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, EARLY: tl.constexpr,
+    SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     SIZE: tl.constexpr = E // GROUPS
     rows, column = (
         tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None],
@@ -172,9 +177,9 @@ def router_kernel(
 @triton.jit(do_not_specialize=["tokens", "sentinel"])
 def compact_kernel(
     values, ids, words, values_out, ids_out, tokens, sentinel,
-    K: tl.constexpr, K_PAD: tl.constexpr, TOKENS: tl.constexpr, WORDS: tl.constexpr, EARLY: tl.constexpr,
+    K: tl.constexpr, K_PAD: tl.constexpr, TOKENS: tl.constexpr, WORDS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     rows, slot = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, K_PAD)[None, :]
     inside = (rows < tokens) & (slot < K)
     expert = tl.load(ids + rows * K + slot, mask=inside, other=-1).to(tl.int64)
@@ -192,3 +197,82 @@ def compact_kernel(
         value = tl.where(kept == 1, value, sentinel)
     tl.store(values_out + place, value, mask=inside)
     tl.store(ids_out + place, tl.where(kept == 1, expert, sentinel), mask=inside)
+
+
+# A token's logits, and its gates, must fit a program's registers.
+MOST_EXPERTS, MOST_SLOTS = 2048, 128
+TILE_GATES, _TILE_LOGITS = 128, 8192
+WARPS = 4
+
+
+def covers(experts: int, k: int) -> bool:
+    if experts > MOST_EXPERTS or k > MOST_SLOTS:
+        warn_slow(f"the kernels take up to {MOST_EXPERTS} experts and k={MOST_SLOTS}: {experts} and k={k} use PyTorch")
+        return False
+    return True
+
+
+def contiguous(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple([t if t is None else t.contiguous() for t in tensors])
+
+
+@functools.cache
+def tiling_for(experts: int, k: int) -> tuple[int, int, int, int, int]:
+    """E, K, E_PAD, K_PAD and TOKENS. None depends on the number of tokens, so that batch sizes share builds."""
+    wide, slots = max(power_of_two(experts), 32), power_of_two(k)
+    return experts, k, wide, slots, max(min(TILE_GATES // slots, _TILE_LOGITS // wide), 1)
+
+
+def topk(
+    x: Tensor, given: Tensor | None, limit: Tensor | None, n_rows: int, k: int, weighting: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, experts = x.shape
+    if not covers(experts, k):
+        return reference.topk(x, given, limit, n_rows, k, weighting)
+    tiling, words = tiling_for(experts, k), x.new_empty(tokens, (experts + 31) // 32, dtype=torch.int32)
+    out = x.new_empty(tokens, k), x.new_empty(tokens, k, dtype=torch.int16), words
+    tensors = *contiguous(x, given, limit), *out
+    relaunch(topk_kernel, -(-tokens // tiling[4]), tensors, (tokens, n_rows), (*tiling, weighting), WARPS)
+    return out
+
+
+def compact(values: Tensor, ids: Tensor, words: Tensor, sentinel: int) -> tuple[Tensor, Tensor]:
+    tokens, k = ids.shape
+    if not k or not covers(1, k):
+        return reference.compact(values, ids, words, sentinel)
+    out, slots = (values.new_empty(tokens, k), ids.new_empty(tokens, k)), power_of_two(k)
+    constants = k, slots, TILE_GATES // slots, words.shape[1]
+    relaunch(
+        compact_kernel,
+        -(-tokens // constants[2]),
+        (*contiguous(values, ids, words), *out),
+        (tokens, sentinel),
+        constants,
+        WARPS,
+    )
+    return out
+
+
+def select(
+    logits: Tensor,
+    bias: Tensor | None,
+    k: int,
+    sigmoid: bool,
+    n_group: int,
+    topk_group: int,
+    renormalize: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    if n_group > MOST_SLOTS:  # groups are ranked pair by pair
+        warn_slow(f"the kernel takes up to {MOST_SLOTS} groups: {n_group} use PyTorch")
+    if n_group > MOST_SLOTS or not covers(experts, k):
+        return reference.select(logits, bias, k, sigmoid, n_group, topk_group, renormalize, scale)
+    groups, size = power_of_two(n_group), power_of_two(experts // n_group)
+    step = max(1024 // (groups * max(size, groups)), 1)
+    out = logits.new_empty(tokens, k, dtype=torch.float32), logits.new_empty(tokens, k, dtype=torch.int32)
+    constants = experts, k, power_of_two(k), step, n_group, groups, size, topk_group, sigmoid, renormalize
+    relaunch(
+        router_kernel, -(-tokens // step), (*contiguous(logits, bias), *out), (tokens, float(scale)), constants, WARPS
+    )
+    return out

@@ -9,11 +9,16 @@ its own block. The launches depend on the size:
     any number    `scan_kernel` between those two adds them up once, which keeps the work linear
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..launch import begin
-from .select import tile_gates
+from ... import reference
+from ..._checks import MOST_GATES_OF_AN_EXPERT, check_load
+from ..._runtime.triton_launch import power_of_two, relaunch, wait_for_earlier_kernels
+from ...data import BLOCK_SIZES, Sorted, n_blocks, new_aligned, new_sorted, table_sizes
+from .select import GIVEN, TILE_GATES, WARPS, contiguous, covers, tile_gates, tiling_for
 
 SUMMED_COUNTS = tl.constexpr(8192)  # the most that a program adds up for itself
 MAP_ENTRIES = tl.constexpr(256)  # of block_pid_map, per program
@@ -110,8 +115,8 @@ def _write_tables(tables, hist, job, length, E: tl.constexpr, E_PAD: tl.constexp
 
 
 @triton.jit(do_not_specialize=["length"])
-def tables_kernel(hist, tables, length, E: tl.constexpr, E_PAD: tl.constexpr, EARLY: tl.constexpr):
-    begin(EARLY)
+def tables_kernel(hist, tables, length, E: tl.constexpr, E_PAD: tl.constexpr, PDL: tl.constexpr):
+    wait_for_earlier_kernels(PDL)
     expert = tl.arange(0, E_PAD)
     _write_tables(
         tables, tl.load(hist + expert, mask=expert < E, other=0).to(tl.int32), tl.program_id(0), length, E, E_PAD
@@ -122,10 +127,10 @@ def tables_kernel(hist, tables, length, E: tl.constexpr, E_PAD: tl.constexpr, EA
 def alone_kernel(
     x, given, expert_map, limit, gate_scal, gates, positions, tables, tokens, n_rows, length,
     E: tl.constexpr, K: tl.constexpr, E_PAD: tl.constexpr, K_PAD: tl.constexpr, TOKENS: tl.constexpr,
-    MAPPED: tl.constexpr, WEIGHTING: tl.constexpr, EARLY: tl.constexpr,
+    MAPPED: tl.constexpr, WEIGHTING: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Every program routes the one tile. The first places its gates, and the others write the tables."""
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     rows = tl.arange(0, TOKENS)[:, None]
     weights, ids = tile_gates(x, given, expert_map, limit, n_rows, rows, E, K, E_PAD, K_PAD, MAPPED, WEIGHTING)
     weights, ids = tl.reshape(weights, (TOKENS * K_PAD,)), tl.reshape(ids, (TOKENS * K_PAD,))
@@ -142,13 +147,13 @@ def alone_kernel(
 def rank_kernel(
     x, given, expert_map, limit, scratch, positions, tokens, n_rows, tiles,
     E: tl.constexpr, K: tl.constexpr, E_PAD: tl.constexpr, K_PAD: tl.constexpr, TOKENS: tl.constexpr,
-    MAPPED: tl.constexpr, WEIGHTING: tl.constexpr, EARLY: tl.constexpr,
+    MAPPED: tl.constexpr, WEIGHTING: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Routes a block of `tiles` tiles, and leaves each gate's (rank << 16) + id in `positions`, or -1.
 
     `scratch` gets a row of counts for each block, has one spare for the totals, and ends with the float32 weights.
     """
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     block, counts = tl.program_id(0), tl.zeros((E_PAD,), tl.int32)
     weights_out = scratch + (tl.num_programs(0) + 1).to(tl.int64) * E_PAD
     for tile in range(block * tiles, (block + 1) * tiles):
@@ -166,10 +171,10 @@ def rank_kernel(
 
 @triton.jit(do_not_specialize=["blocks"])
 def scan_kernel(
-    counts, blocks, E_PAD: tl.constexpr, SCAN_BLOCKS: tl.constexpr, SCAN_EXPERTS: tl.constexpr, EARLY: tl.constexpr
+    counts, blocks, E_PAD: tl.constexpr, SCAN_BLOCKS: tl.constexpr, SCAN_EXPERTS: tl.constexpr, PDL: tl.constexpr
 ):
     """Replaces each block's counts by the sums over earlier blocks, and puts the totals in the spare row."""
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     counts += tl.program_id(0) * SCAN_EXPERTS + tl.arange(0, SCAN_EXPERTS)[None, :]
     total = tl.zeros((1, SCAN_EXPERTS), tl.int32)
     for start in range(0, blocks, SCAN_BLOCKS):
@@ -185,10 +190,10 @@ def scan_kernel(
 def place_kernel(
     scratch, gate_scal, gates, positions, tables, n_gates, size, blocks, length,
     E: tl.constexpr, E_PAD: tl.constexpr, STEP: tl.constexpr, SCANNED: tl.constexpr, GROUPED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The first `blocks` programs each place a block's `size` gates; the others write the tables."""
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     block, expert = tl.minimum(tl.program_id(0), blocks - 1), tl.arange(0, E_PAD)
     totals = scratch + blocks.to(tl.int64) * E_PAD
     if SCANNED:
@@ -216,10 +221,10 @@ def place_kernel(
 @triton.jit(do_not_specialize=["n_gates", "length"])
 def align_kernel(
     gates, hist, names, sorted_ids, expert_ids, padded_length, n_gates, length,
-    E: tl.constexpr, E_PAD: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+    E: tl.constexpr, E_PAD: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Writes one block of vLLM's layout from the sorted gates."""
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     block, expert = tl.program_id(0), tl.arange(0, E_PAD)
     sizes = tl.load(hist + expert, mask=expert < E, other=0)
     blocks = (sizes + BLOCK - 1) // BLOCK
@@ -238,3 +243,87 @@ def align_kernel(
         name = tl.load(names + owner, mask=owner < E, other=0).to(tl.int32)
     tl.store(expert_ids + block, tl.where(owner < E, name, -1), mask=block * BLOCK < length)
     tl.store(padded_length, tl.sum(blocks, 0) * BLOCK, mask=block == 0)
+
+
+_ENOUGH_BLOCKS, _MOST_TILES = 1024, 16  # once the GPU is full, longer blocks leave fewer counts to scan
+_ALONE_WARPS = 8
+_SCAN_EXPERTS = 4  # per program: 16 bytes of each row of counts
+_FEW_EXPERTS = 32  # up to which a large batch gains from sorting each tile before it is stored
+
+
+def _table_jobs(length: int) -> int:
+    return 4 * max(-(-length // MAP_ENTRIES.value), 1)
+
+
+def _sort(source: tuple[Tensor | None, ...], like: Tensor, n_rows: int, experts: int, k: int, weighting: int) -> Sorted:
+    """`source` is the first four arguments of `tile_gates`, and `like` has a row per token and the weights' dtype."""
+    tokens, tiling = like.shape[0], tiling_for(experts, k)
+    out, length = new_sorted(like, tokens * k, experts), n_blocks(tokens * k, experts, BLOCK_SIZES[0])
+    routed = *tiling, 0 if source[2] is None else source[2].shape[0], weighting
+    wide, n_tiles, jobs = tiling[2], -(-tokens // tiling[4]), _table_jobs(length)
+    if n_tiles <= 1:
+        relaunch(alone_kernel, 1 + jobs, (*source, *out), (tokens, n_rows, length), routed, _ALONE_WARPS)
+        return out
+    tiles = min(-(-n_tiles // _ENOUGH_BLOCKS), _MOST_TILES)
+    blocks = -(-n_tiles // tiles)
+    scratch = out[1].new_empty((blocks + 1) * wide + tokens * k)
+    relaunch(rank_kernel, blocks, (*source, scratch, out[2]), (tokens, n_rows, tiles), routed, WARPS)
+    if scanned := blocks * wide > SUMMED_COUNTS.value:
+        shape = wide, 256 if blocks <= 256 else 1024, _SCAN_EXPERTS
+        relaunch(scan_kernel, wide // _SCAN_EXPERTS, (scratch,), (blocks,), shape, WARPS)
+    numbers = tokens * k, tiles * tiling[4] * k, blocks, length
+    constants = experts, wide, TILE_GATES, scanned, tiles > 1 and wide <= _FEW_EXPERTS
+    relaunch(place_kernel, blocks + jobs, (scratch, *out), numbers, constants, WARPS)
+    return out
+
+
+def _checked(out: Sorted, experts: int) -> Sorted:
+    if out[1].shape[0] > MOST_GATES_OF_AN_EXPERT:  # so that no smaller call pays even for the slice
+        check_load(out[3][:experts], out[1].shape[0])
+    return out
+
+
+def route(x: Tensor, given: Tensor | None, limit: Tensor | None, n_rows: int, k: int, weighting: int) -> Sorted:
+    experts = x.shape[1]
+    if not covers(experts, k):
+        return reference.route(x, given, limit, n_rows, k, weighting)
+    return _checked(_sort(contiguous(x, given, None, limit), x, n_rows, experts, k, weighting), experts)
+
+
+def sort(
+    weights: Tensor, ids: Tensor, expert_map: Tensor | None, limit: Tensor | None, n_rows: int, n_experts: int
+) -> Sorted:
+    if not covers(n_experts, ids.shape[1]):
+        return reference.sort(weights, ids, expert_map, limit, n_rows, n_experts)
+    return _checked(
+        _sort(contiguous(weights, ids, expert_map, limit), weights, n_rows, n_experts, ids.shape[1], GIVEN.value),
+        n_experts,
+    )
+
+
+def expt_data(hist: Tensor, n_gates: int) -> Tensor:
+    experts = hist.shape[0]
+    if not covers(experts, 1):
+        return reference.expt_data(hist, n_gates)
+    check_load(hist, n_gates)
+    sizes, wide = table_sizes(n_gates, experts), tiling_for(experts, 1)[2]
+    tables = hist.new_empty(sum(sizes), dtype=torch.int32)
+    relaunch(tables_kernel, _table_jobs(sizes[-1]), (hist.contiguous(), tables), (sizes[-1],), (experts, wide), WARPS)
+    return tables
+
+
+def align(
+    ids: Tensor, expert_map: Tensor | None, n_experts: int, block: int, length: int, map_first: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, k = ids.shape
+    if not covers(n_experts, k):
+        return reference.align(ids, expert_map, n_experts, block, length, map_first)
+    # The ids stand in for weights, which nobody reads.
+    _, gates, _, tables = _sort(
+        contiguous(ids, ids, expert_map if map_first else None, None), ids, tokens, n_experts, k, GIVEN.value
+    )
+    out = new_aligned(ids, expert_map, n_experts, block, length, map_first)
+    tensors = gates, tables, *contiguous(None if map_first else expert_map), *out
+    constants = n_experts, tiling_for(n_experts, k)[2], block, min(power_of_two(block), 256)
+    relaunch(align_kernel, max(len(out[1]), 1), tensors, (tokens * k, length), constants, 1 if n_experts <= 256 else 4)
+    return out

@@ -3,10 +3,16 @@
 Scores are in units of log 2. D is a head's width, and W that rounded up to a power of two.
 """
 
+import math
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .steps import begin
+from ...._runtime import cards
+from ...._runtime.triton_launch import launch, power_of_two, wait_for_earlier_kernels
+from ...parts import Attention, Cache
 
 LOWEST = tl.constexpr(-1e30)  # for the running maximum: -inf would give NaN before a row's first key
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -18,38 +24,38 @@ def _rotated(heads, live, norm, angles, eps, D: tl.constexpr, W: tl.constexpr):
     d = tl.arange(0, W)[None, :]
     live &= d < D
     partner, pair = (d + D // 2) % D, d % (D // 2)
-    own = tl.load(heads + d, mask=live, other=0.0).to(tl.float32)
+    value = tl.load(heads + d, mask=live, other=0.0).to(tl.float32)
     other = tl.load(heads + partner, mask=live, other=0.0).to(tl.float32)
     if norm is not None:
-        unit = tl.rsqrt(tl.sum(own * own, 1) / D + eps)[:, None]
-        own *= unit * tl.load(norm + d % D).to(tl.float32)
+        unit = tl.rsqrt(tl.sum(value * value, 1) / D + eps)[:, None]
+        value *= unit * tl.load(norm + d % D).to(tl.float32)
         other *= unit * tl.load(norm + partner).to(tl.float32)
-    turned = own * tl.load(angles + pair) + tl.where(d < D // 2, -other, other) * tl.load(angles + D // 2 + pair)
+    turned = value * tl.load(angles + pair) + tl.where(d < D // 2, -other, other) * tl.load(angles + D // 2 + pair)
     return turned.to(heads.dtype.element_ty)
 
 
 @triton.jit
-def _absorb(q, keys, values, slot, end, visible, scale, peak, mass, sums, D: tl.constexpr, W: tl.constexpr):
+def _attend_tile(q, keys, values, slot, end, visible, scale, row_max, row_sum, sums, D: tl.constexpr, W: tl.constexpr):
     """One tile of the running softmax."""
     d = tl.arange(0, W)[None, :]
     at, live = slot[:, None] * D + d, (slot[:, None] < end) & (d < D)
     k, v = tl.load(keys + at, mask=live, other=0.0), tl.load(values + at, mask=live, other=0.0)
     scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -float("inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-    sums = tl.dot(shares.to(v.dtype), v, sums * fade[:, None], input_precision="ieee")
-    return higher, mass * fade + tl.sum(shares, 1), sums
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    sums = tl.dot(weights.to(v.dtype), v, sums * rescale[:, None], input_precision="ieee")
+    return new_max, row_sum * rescale + tl.sum(weights, 1), sums
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])
 def store_kernel(
     qkv, keys, values, angles, filled, padding, k_norm, eps, tokens, capacity,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     owner = tl.program_id(0).to(tl.int64)  # a sequence's key head
     sequence, token = owner // KV_HEADS, tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     slot, d = tl.load(filled) + tl.minimum(token, tokens - 1), tl.arange(0, W)[None, :]
     heads = qkv + ((sequence * tokens + token) * (HEADS + 2 * KV_HEADS) + HEADS + owner % KV_HEADS) * D
     turn = angles + tl.maximum(slot - tl.load(padding + sequence), 0) * D
@@ -62,29 +68,31 @@ def store_kernel(
 def prefill_kernel(
     qkv, out, keys, values, angles, filled, padding, sinks, q_norm, eps, scale, tokens, capacity, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr,
-    TILE: tl.constexpr, EARLY: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes ROWS tokens of one head, after `store_kernel`. The last tokens see most, so they go first."""
     sequence, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS
     token, d = first + tl.arange(0, ROWS)[:, None], tl.arange(0, W)[None, :]
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     before, start = tl.load(filled), tl.load(padding + sequence)
-    own, live = before + tl.minimum(token, tokens - 1), (token < tokens) & (d < D)
+    position, live = before + tl.minimum(token, tokens - 1), (token < tokens) & (d < D)
     heads = qkv + ((sequence * tokens + token) * (HEADS + 2 * KV_HEADS) + head) * D
-    q = _rotated(heads, live, q_norm, angles + tl.maximum(own - start, 0) * D, eps, D, W)
+    q = _rotated(heads, live, q_norm, angles + tl.maximum(position - start, 0) * D, eps, D, W)
     base = (sequence * KV_HEADS + head // (HEADS // KV_HEADS)) * capacity * D
 
-    peak, mass = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    row_max, row_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:
-        peak, mass = mass + tl.load(sinks + head).to(tl.float32) * LOG2_E, mass + 1
+        row_max, row_sum = row_sum + tl.load(sinks + head).to(tl.float32) * LOG2_E, row_sum + 1
     sums, end = tl.zeros([ROWS, W], tl.float32), before + tl.minimum(first + ROWS, tokens)
-    oldest = tl.minimum(tl.maximum(start, own - window + 1), own)  # padding sees only itself
+    oldest = tl.minimum(tl.maximum(start, position - window + 1), position)  # padding sees only itself
     for tile in range(tl.minimum(tl.maximum(start, before + first - window + 1), before + first), end, TILE):
         slot = tile + tl.arange(0, TILE)
-        visible = (slot[None, :] >= oldest) & (slot[None, :] <= own)
-        peak, mass, sums = _absorb(q, keys + base, values + base, slot, end, visible, scale, peak, mass, sums, D, W)
-    tl.store(out + ((sequence * tokens + token) * HEADS + head) * D + d, sums / mass[:, None], mask=live)
+        visible = (slot[None, :] >= oldest) & (slot[None, :] <= position)
+        row_max, row_sum, sums = _attend_tile(
+            q, keys + base, values + base, slot, end, visible, scale, row_max, row_sum, sums, D, W
+        )
+    tl.store(out + ((sequence * tokens + token) * HEADS + head) * D + d, sums / row_sum[:, None], mask=live)
 
 
 @triton.jit(do_not_specialize=["capacity", "window"])
@@ -92,25 +100,25 @@ def decode_kernel(
     qkv, out, keys, values, angles, filled, padding, sinks, q_norm, k_norm, partial, arrivals,
     eps, scale, capacity, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, MEMBERS: tl.constexpr,
-    TILE: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
+    TILE: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One new token a sequence, in one launch. A program takes the queries of one key head over one span of the past.
 
     The first span's also stores the new key and value, and starts from them. The last to finish adds up the spans, in
-    a fixed order. `partial` is [programs, MEMBERS, W + 4]: the sums, the maximum and the mass.
+    a fixed order. `partial` is [programs, MEMBERS, W + 4]: the weighted values, `row_max` and `row_sum`.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     ROWS: tl.constexpr = max(MEMBERS, 16)
     owner, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     sequence, kv_head = owner // KV_HEADS, owner % KV_HEADS
     member, d = tl.arange(0, ROWS), tl.arange(0, W)[None, :]
-    begin(EARLY)
-    own, start = tl.load(filled), tl.load(padding + sequence)
-    oldest = tl.minimum(tl.maximum(start, own - window + 1), own)
-    span = tl.maximum(tl.cdiv(own - oldest, tl.num_programs(1) * TILE), 1) * TILE
-    spans = tl.maximum(tl.cdiv(own - oldest, span), 1)
+    wait_for_earlier_kernels(PDL)
+    position, start = tl.load(filled), tl.load(padding + sequence)
+    oldest = tl.minimum(tl.maximum(start, position - window + 1), position)
+    span = tl.maximum(tl.cdiv(position - oldest, tl.num_programs(1) * TILE), 1) * TILE
+    spans = tl.maximum(tl.cdiv(position - oldest, span), 1)
     if split < spans:
-        row, turn = qkv + sequence * (HEADS + 2 * KV_HEADS) * D, angles + tl.maximum(own - start, 0) * D
+        row, turn = qkv + sequence * (HEADS + 2 * KV_HEADS) * D, angles + tl.maximum(position - start, 0) * D
         live, base = (member[:, None] < GROUP) & (d < D), owner * capacity * D
         q = _rotated(row + (kv_head * GROUP + member[:, None]) * D, live, q_norm, turn, eps, D, W)
         k = _rotated(row + (HEADS + kv_head) * D, d < D, k_norm, turn, eps, D, W)
@@ -119,27 +127,29 @@ def decode_kernel(
         sink = tl.full([ROWS], LOWEST, tl.float32)
         if sinks is not None:
             sink = tl.load(sinks + kv_head * GROUP + member % GROUP).to(tl.float32) * LOG2_E
-        peak = tl.maximum(score, sink)
-        share = tl.where(split == 0, tl.exp2(score - peak), 0.0)
-        mass, sums = share + tl.where(split == 0, tl.exp2(sink - peak), 0.0), share[:, None] * v.to(tl.float32)
+        row_max = tl.maximum(score, sink)
+        weight = tl.where(split == 0, tl.exp2(score - row_max), 0.0)
+        row_sum, sums = weight + tl.where(split == 0, tl.exp2(sink - row_max), 0.0), weight[:, None] * v.to(tl.float32)
 
-        end = tl.minimum(oldest + (split + 1) * span, own)
+        end = tl.minimum(oldest + (split + 1) * span, position)
         for tile in range(oldest + split * span, end, TILE):
             slot = tile + tl.arange(0, TILE)
             visible = slot[None, :] < end
-            peak, mass, sums = _absorb(q, keys + base, values + base, slot, end, visible, scale, peak, mass, sums, D, W)
+            row_max, row_sum, sums = _attend_tile(
+                q, keys + base, values + base, slot, end, visible, scale, row_max, row_sum, sums, D, W
+            )
         if split == 0:
-            tl.store(keys + base + own * D + d, k, mask=d < D)
-            tl.store(values + base + own * D + d, v, mask=d < D)
+            tl.store(keys + base + position * D + d, k, mask=d < D)
+            tl.store(values + base + position * D + d, v, mask=d < D)
 
         if spans == 1:
-            tl.store(out + (owner * GROUP + member[:, None]) * D + d, sums / mass[:, None], mask=live)
+            tl.store(out + (owner * GROUP + member[:, None]) * D + d, sums / row_sum[:, None], mask=live)
         else:
             all_spans = partial + owner * tl.num_programs(1) * MEMBERS * (W + 4)
             mine = all_spans + (split * MEMBERS + member) * (W + 4)
             tl.store(mine[:, None] + d, sums, mask=member[:, None] < GROUP)
-            tl.store(mine + W, peak, mask=member < GROUP)
-            tl.store(mine + W + 1, mass, mask=member < GROUP)
+            tl.store(mine + W, row_max, mask=member < GROUP)
+            tl.store(mine + W + 1, row_sum, mask=member < GROUP)
             tl.debug_barrier()
             if tl.atomic_add(arrivals + owner, 1, sem="acq_rel") == spans - 1:
                 tl.store(arrivals + owner, 0)
@@ -154,8 +164,44 @@ def _add_spans(
     split, member, d = tl.arange(0, SPLITS)[:, None], tl.arange(0, MEMBERS), tl.arange(0, W)[None, :]
     each, live = partial + (split * MEMBERS + member[None, :]) * (W + 4), (split < spans) & (member[None, :] < GROUP)
     sums = tl.load(each[:, :, None] + d[None, :, :], mask=live[:, :, None], other=0.0, cache_modifier=".cg")
-    peak = tl.load(each + W, mask=live, other=LOWEST, cache_modifier=".cg")
-    mass = tl.load(each + W + 1, mask=live, other=0.0, cache_modifier=".cg")
-    fade = tl.exp2(peak - tl.max(peak, 0)[None, :])
-    result = tl.sum(sums * fade[:, :, None], 0) / tl.sum(mass * fade, 0)[:, None]
+    row_max = tl.load(each + W, mask=live, other=LOWEST, cache_modifier=".cg")
+    row_sum = tl.load(each + W + 1, mask=live, other=0.0, cache_modifier=".cg")
+    rescale = tl.exp2(row_max - tl.max(row_max, 0)[None, :])
+    result = tl.sum(sums * rescale[:, :, None], 0) / tl.sum(row_sum * rescale, 0)[:, None]
     tl.store(out + member[:, None] * D + d, result, mask=(member[:, None] < GROUP) & (d < D))
+
+
+# Keys in a tile, warps and stages, for 16-bit heads up to 128 wide. The prefill's tiles are of PREFILL_ROWS tokens.
+DECODE, PREFILL, PREFILL_ROWS = (64, 4, 2), (64, 4, 3), 64
+PROGRAMS_PER_PROCESSOR = 2
+
+
+def _fitted(tiling: tuple[int, int, int], head_bytes: int) -> tuple[int, dict[str, int]]:
+    """The keys in a tile, and Triton's options. Wider heads take smaller tiles, which keeps their sums in registers."""
+    tile, warps, stages = tiling
+    if head_bytes > 256:
+        tile, stages = max(tile * 256 // head_bytes, 16), min(stages, 2)
+    return tile, {"num_warps": warps, "num_stages": stages}
+
+
+def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
+    heads, kv_heads, width, scale, window, sinks, q_norm, k_norm, eps = attention
+    (batch, tokens, _), qkv, capacity = qkv.shape, qkv.contiguous(), states.shape[3]
+    out, padded = qkv.new_empty(batch, tokens, heads * width), max(power_of_two(width), 16)
+    cached, sizes = (*states, cache.angles, cache.filled, cache.padding), (heads, kv_heads, width, padded)
+    scale *= math.log2(math.e)
+    if tokens > 1:
+        grid, numbers = (batch * kv_heads, -(-tokens // 16)), (tokens, capacity)
+        launch(store_kernel, grid, qkv, *cached, k_norm, eps, *numbers, *sizes, 16, num_stages=1)
+        (tile, options), rows = _fitted(PREFILL, padded * qkv.itemsize), PREFILL_ROWS if qkv.itemsize == 2 else 16
+        arguments = qkv, out, *cached, sinks, q_norm, eps, scale, *numbers, window, *sizes, rows, tile
+        launch(prefill_kernel, (batch * heads, -(-tokens // rows)), *arguments, **options)
+        return out
+    (tile, options), members = _fitted(DECODE, padded * qkv.itemsize), power_of_two(heads // kv_heads)
+    most = max(min(8192 // (members * padded), 16), 1)  # whose sums one program can hold
+    splits = max(min(PROGRAMS_PER_PROCESSOR * cards.card_of(qkv.device).processors // (batch * kv_heads), most), 1)
+    partial = qkv.new_empty(batch * kv_heads * splits, members, padded + 4, dtype=torch.float32)
+    tensors = qkv, out, *cached, sinks, q_norm, k_norm, partial, cache.arrivals
+    arguments = *tensors, eps, scale, capacity, window, *sizes, members, tile, most
+    launch(decode_kernel, (batch * kv_heads, splits), *arguments, **options)
+    return out

@@ -1,23 +1,18 @@
 """The norm and the gate, for formats whose own kernels do not fold them in."""
 
+import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from torch import Tensor
+
+from ...._runtime.triton_launch import launch, power_of_two, wait_for_earlier_kernels
 
 
 @triton.jit
-def begin(EARLY: tl.constexpr):
-    """On Hopper a kernel starts while the one before it runs, and waits for it here."""
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
-def norm_kernel(x, residual, weight, out, total, alpha, eps, N: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def norm_kernel(x, residual, weight, out, total, alpha, eps, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     i = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * N + i
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     v = tl.load(x + at, mask=i < N, other=0.0)
     scale = tl.load(weight + i, mask=i < N, other=0.0).to(tl.float32)
     if residual is not None:
@@ -28,10 +23,25 @@ def norm_kernel(x, residual, weight, out, total, alpha, eps, N: tl.constexpr, BL
 
 
 @triton.jit
-def gate_kernel(x, out, N: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def gate_kernel(x, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     row = (tl.program_id(0) // tl.cdiv(N, BLOCK)).to(tl.int64)
     i = tl.program_id(0) % tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    begin(EARLY)
+    wait_for_earlier_kernels(PDL)
     gate = tl.load(x + 2 * N * row + i, mask=i < N).to(tl.float32)
     up = tl.load(x + 2 * N * row + N + i, mask=i < N).to(tl.float32)
     tl.store(out + N * row + i, gate * tl.sigmoid(gate) * up, mask=i < N)
+
+
+def add_norm(x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    x, n = x.contiguous(), x.shape[-1]
+    out, total, block = torch.empty_like(x), x if residual is None else torch.empty_like(x), power_of_two(n)
+    tensors = x, None if residual is None else residual.contiguous(), weight.contiguous(), out, total
+    warps = min(max(block // 512, 1), 16)
+    launch(norm_kernel, x.numel() // n, *tensors, alpha, eps, n, block, num_warps=warps, num_stages=1)
+    return out, total
+
+
+def gate(x: Tensor) -> Tensor:
+    out = x.new_empty(*x.shape[:-1], n := x.shape[-1] // 2)
+    launch(gate_kernel, out.numel() // n * -(-n // 1024), x.contiguous(), out, n, 1024, num_stages=1)
+    return out

@@ -1,0 +1,70 @@
+"""Loads the build of the package's C++ kernels that suits this processor, and calls into it."""
+
+import ctypes
+import functools
+import os
+import struct
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import DISTRIBUTION, PACKAGE
+
+BUILDS = ("portable", "avx2", "avx512")
+
+
+@functools.cache
+def _open(build: str) -> ctypes.CDLL:
+    place = Path(PACKAGE, "_cpu", f"lib{PACKAGE}_{build}.so")
+    path = Path(__file__).parents[2] / place
+    if not path.exists():  # an editable install keeps built files apart from the sources
+        path = Path(str(metadata.distribution(DISTRIBUTION).locate_file(place)))
+    return ctypes.CDLL(str(path))
+
+
+def supported_builds() -> tuple[str, ...]:
+    """The builds that run here, slowest first; none if the package was installed without a compiler."""
+    try:
+        return BUILDS[: _open("portable").qkit_cpu_level() + 1]
+    except (OSError, metadata.PackageNotFoundError):
+        return ()
+
+
+def chosen_build() -> str:
+    """The fastest build, or the one that QKIT_CPU_BUILD names."""
+    builds = supported_builds()
+    if (build := os.environ.get("QKIT_CPU_BUILD") or builds[-1]) not in builds:
+        raise ValueError(f"QKIT_CPU_BUILD must be one of {', '.join(map(repr, builds))}, got {build!r}")
+    return build
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    return _open(chosen_build()) if supported_builds() else None
+
+
+@functools.cache
+def _parallel_for() -> int | None:
+    """The address of the function that lends torch's threads to the kernels."""
+    (path, *_) = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd][oyl]*")
+    return ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, ctypes.c_void_p).value
+
+
+def _argument(value: Any) -> Any:
+    if type(value) is int:
+        return value
+    if type(value) is list:
+        return struct.pack(f"{len(value)}q", *value)
+    return value.data_ptr() if isinstance(value, Tensor) else value
+
+
+def call(name: str, *arguments: Any) -> int:
+    """Calls a function of the C interface. A tensor, a list of integers or a ctypes array is passed as a pointer."""
+    function = getattr(library(), name)
+    if function.argtypes is None:
+        function.restype = ctypes.c_int64
+        function.argtypes = [ctypes.c_void_p] * (len(arguments) + 1)
+    return function(_parallel_for(), *map(_argument, arguments))
