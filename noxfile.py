@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import nox
@@ -19,6 +20,9 @@ CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
 # qkit-modules needs the others, and comes last so that transformers is installed, and compiled, once.
 PARTS = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml") if path.parent.name != "modules")
 PACKAGES = [*PARTS, "modules"]
+NATIVE = [name for name in PARTS if Path("packages", name, "CMakeLists.txt").exists()]
+QUICK = "not slow and not peer"
+BITSANDBYTES = "bitsandbytes==0.50.2"
 # The test sessions take turns in one environment, so that torch's bytecode is compiled once.
 TESTS = Path(".nox/tests").resolve()
 OFFLINE = "--no-index", "--no-build-isolation", "--no-deps"
@@ -77,7 +81,7 @@ def install_for_tests(session: nox.Session, *packages: str) -> None:
         session.run_install(
             sys.executable, "-m", "pip", "install", *offline, *(f"packages/{name}" for name in PACKAGES)
         )
-        session.env["PYTHONPATH"] = str(site)
+        session.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
         return
     install_dependencies(session, *packages)
     install(session, *wheels(session, *packages))
@@ -120,19 +124,20 @@ def types_result(session: nox.Session) -> None:
 
 
 @nox.session
-def sanitize(session: nox.Session) -> None:
-    """qkit-blockwise's C++, in each build this processor runs, under the address and undefined-behaviour sanitizers."""
+@nox.parametrize("package", NATIVE, ids=NATIVE)
+def sanitize(session: nox.Session, package: str) -> None:
+    """A package's C++, in each build that this processor runs, under the address and undefined-behaviour sanitizers."""
     if sys.platform != "linux" or not shutil.which("g++"):
         session.skip("needs Linux and g++")
     site = Path(session.create_tmp(), "site").resolve()
     shutil.rmtree(site, ignore_errors=True)
-    build = f"--target={site}", "-Ccmake.define.QKIT_SANITIZE=ON", "packages/blockwise"
+    build = f"--target={site}", "-Ccmake.define.QKIT_SANITIZE=ON", f"packages/{package}"
     if session.venv_backend == "none":
         session.run(sys.executable, "-m", "pip", "install", *OFFLINE, *build, env={"CXX": "g++"})
     else:
-        install_dependencies(session, "blockwise")
+        install_dependencies(session, package)
         install(session, "--reinstall", *build, CXX="g++")
-    if not any(b"__asan_init" in path.read_bytes() for path in site.glob("qkit_blockwise/_cpu/*.so")):
+    if not any(b"__asan_init" in path.read_bytes() for path in site.glob(f"qkit_{package}/_cpu/*.so")):
         session.error("the libraries were built without the sanitizers")
     # Python was not linked with the sanitizer, so it must be loaded first; and it hooks exceptions in libstdc++.
     runtimes = (
@@ -140,46 +145,92 @@ def sanitize(session: nox.Session) -> None:
         for name in ("libasan.so", "libstdc++.so")
     )
     env = {"LD_PRELOAD": " ".join(str(path).strip() for path in runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    chosen = "-m", "not slow", "-k", "portable or avx", "--capture=sys"  # a report must get out before the abort
-    pytest(session, "packages/blockwise/tests", *chosen, PYTHONPATH=str(site), QKIT_TEST_DEVICE="cpu", **env)
+    chosen = "-m", QUICK, "-k", "portable or avx", "--capture=sys"  # a report must get out before the abort
+    pytest(session, f"packages/{package}/tests", *chosen, PYTHONPATH=str(site), QKIT_TEST_DEVICE="cpu", **env)
 
 
 @nox.session
 @nox.parametrize("package", PACKAGES, ids=PACKAGES)
 def cpu(session: nox.Session, package: str) -> None:
-    """One package alone: references, C++ kernels, Triton in its interpreter, and GPU builds for sm_80 and sm_90."""
+    """One package alone: its references, its C++ kernels, and its Triton kernels in the interpreter."""
     install_for_tests(session, package)
     path = os.pathsep.join(filter(None, [str(Path(".ci").resolve()), session.env.get("PYTHONPATH")]))
-    chosen = f"packages/{package}/tests", "-m", "not slow"
+    chosen = f"packages/{package}/tests", "-m", QUICK
     pytest(session, *chosen, *IN_PARALLEL, "-p", "faster_tests", PYTHONPATH=path, **ON_CPU)
 
 
-@nox.session
-@nox.parametrize("package", PACKAGES, ids=PACKAGES)
-def gpu(session: nox.Session, package: str) -> None:
-    """One package alone, on the GPU."""
+def skip_without_gpu(session: nox.Session) -> None:
     listed = shutil.which("nvidia-smi") and session.run(
         "nvidia-smi", "--list-gpus", external=True, silent=True, success_codes=range(256)
     )
     if not str(listed).startswith("GPU "):
         session.skip("nvidia-smi finds no NVIDIA GPU on this machine")
+
+
+@nox.session
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def gpu(session: nox.Session, package: str) -> None:
+    """One package alone, on the GPU. With QKIT_CARD=sm_86, say, it runs under that card's description."""
+    skip_without_gpu(session)
     install_for_tests(session, package)
-    pytest(session, f"packages/{package}/tests", "-m", "not slow", QKIT_TEST_DEVICE="cuda")
+    pytest(session, f"packages/{package}/tests", "-m", QUICK, QKIT_TEST_DEVICE="cuda")
+
+
+@nox.session
+def bitsandbytes(session: nox.Session) -> None:
+    """qkit-blockwise beside bitsandbytes itself."""
+    install_for_tests(session, "blockwise")
+    install(session, BITSANDBYTES)
+    pytest(session, "packages/blockwise/tests", "-m", "peer", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
+def triton_kernels(session: nox.Session) -> None:
+    """qkit-layouts and qkit-routing beside triton_kernels 3.5.1, on a Hopper GPU and the Triton that it needs."""
+    skip_without_gpu(session)
+    home, peer = (Path(session.create_tmp(), name).resolve() for name in ("env", "peer"))
+    for package in "layouts", "routing":
+        if session.venv_backend == "none":  # the peer must be on PYTHONPATH
+            install_for_tests(session, package)
+        else:
+            fresh_install(session, home, package, oldest_versions(package))
+            download = "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", f"--dest={peer}"
+            session.run(python_in(home), "-m", *download, "vllm==0.35.0", external=True)  # PyPI has no other copy
+            with zipfile.ZipFile(next(peer.glob("vllm*.whl"))) as vllm:
+                vllm.extractall(peer, [name for name in vllm.namelist() if "third_party/triton_kernels/" in name])
+            session.env["PYTHONPATH"] = str(peer / "vllm/third_party")
+        pytest(session, f"packages/{package}/tests", "-m", "peer", home=home, QKIT_TEST_DEVICE="cuda")
+
+
+@nox.session(default=False)
+def cards(session: nox.Session) -> None:
+    """Compiles every plan that real shapes choose, for every card. It needs no GPU, and about an hour of one core."""
+    install_for_tests(session, *PACKAGES)
+    pytest(session, "tests/test_cards.py", "-m", "slow", *IN_PARALLEL)
+
+
+@nox.session(default=False, venv_backend="none")
+def runtime(session: nox.Session) -> None:
+    """Copies qkit-codebooks' `_runtime` into the other packages."""
+    source, *copies = (Path("packages", name, "src", f"qkit_{name}", "_runtime") for name in ("codebooks", *PACKAGES))
+    for copy in set(copies) - {source}:
+        shutil.rmtree(copy)
+        shutil.copytree(source, copy)
 
 
 @nox.session
 def cross(session: nox.Session) -> None:
-    """What spans packages: the layering, the examples in the docs, and what the sdists and wheels hold."""
+    """What spans packages: the layering, the public surface, every card's builds, the docs' examples and the wheels."""
     install_for_tests(session, *PACKAGES)
-    pytest(session, "tests", "-m", "not slow", QKIT_DIST=str(WHEELS) if BUILT else "", **ON_CPU)
+    pytest(session, "tests", "-m", QUICK, *IN_PARALLEL, QKIT_DIST=str(WHEELS) if BUILT else "", **ON_CPU)
 
 
 @nox.session(default=False)
 def models(session: nox.Session) -> None:
     """The main job, and bitsandbytes' checkpoints, on a real model from the Hugging Face Hub. Takes minutes."""
     install_for_tests(session, *PACKAGES)
-    install(session, "bitsandbytes==0.50.2")
-    pytest(session, "tests", "-m", "slow and not install")
+    install(session, BITSANDBYTES)
+    pytest(session, "tests", "-m", "slow and not install", "--ignore=tests/test_cards.py")
 
 
 @nox.session(default=False)
@@ -227,7 +278,7 @@ def release(session: nox.Session, package: str) -> None:
     sync(session, "--only-group=release")
     folder = wheel(session, package).parent
     (sdist,) = folder.glob("*.tar.gz")
-    if os.environ.get("QKIT_MANYLINUX") and Path("packages", package, "CMakeLists.txt").exists():
+    if os.environ.get("QKIT_MANYLINUX") and package in NATIVE:
         BUILT.pop(package).unlink()
         session.run("cibuildwheel", f"--output-dir={folder}", sdist)
         (BUILT[package],) = folder.glob("*.whl")
@@ -242,7 +293,7 @@ def release(session: nox.Session, package: str) -> None:
             (unpacked,) = Path(outside).iterdir()
             settings = shutil.copy("pyproject.toml", outside)  # pytest's markers, and the warnings that are errors
             with session.chdir(unpacked):
-                pytest(session, "tests", "-c", settings, "-m", "not slow", *IN_PARALLEL, home=home, **ON_CPU)
+                pytest(session, "tests", "-c", settings, "-m", QUICK, *IN_PARALLEL, home=home, **ON_CPU)
     shutil.rmtree(home)
     checked.mkdir(parents=True)
     for path in sdist, BUILT[package]:

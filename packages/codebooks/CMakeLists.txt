@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(qkit_codebooks LANGUAGES NONE)
+option(QKIT_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
 include(CheckLanguage)
 check_language(CXX)
@@ -8,6 +9,11 @@ if(NOT CMAKE_CXX_COMPILER)
   return()
 endif()
 enable_language(CXX)
+
+if(QKIT_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 file(GLOB SOURCES src/qkit_codebooks/_cpu/*.cpp)
 

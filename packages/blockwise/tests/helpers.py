@@ -71,12 +71,18 @@ def assert_same(got, want):
 
 
 def assert_near(got, want, tolerance=None):
-    """Within the tolerance by relative L2 error; and each element is within twice that part of the largest."""
+    """Within the tolerance by relative L2 error, and element by element.
+
+    A sum's error follows the size of its terms, so an element is judged by its own size and by its row's typical one.
+    """
     assert got.shape == want.shape
     tolerance = tolerance or TOLERANCE[got.dtype]
     error, want = got.detach().double() - want.detach().double(), want.detach().double()
     assert error.norm() <= tolerance * want.norm()
-    assert not want.numel() or error.abs().max() <= 2 * tolerance * want.abs().max()
+    if want.numel():
+        long_rows = want.dim() and want.shape[-1] >= 16  # a short row says little of its terms
+        typical = (want.square().mean(-1, keepdim=True) if long_rows else want.square().mean()).sqrt()
+        assert (error.abs() <= tolerance * (want.abs() + 2 * typical).clamp(max=2 * want.abs().max())).all()
 
 
 FAMILIES = {name: getattr(optim, name) for name in ("AdamW", "AdEMAMix", "LAMB", "Lion", "RMSprop", "Adagrad")}

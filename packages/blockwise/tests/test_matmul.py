@@ -178,3 +178,10 @@ REFUSALS = {
 def test_refusals(message):
     with pytest.raises((ValueError, TypeError), match=message):
         REFUSALS[message](randn(3, 64), *weight(8, 64)[:2])
+
+
+def test_the_comparison_notices_a_wrong_row_beside_a_large_one():
+    want = torch.randn(2, 64) * torch.tensor([[1e6], [1]])
+    assert_near(want * (1 + 1e-6), want)
+    with pytest.raises(AssertionError):
+        assert_near(want * torch.tensor([[1], [1.001]]), want)

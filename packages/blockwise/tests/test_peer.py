@@ -1,4 +1,4 @@
-"""bitsandbytes, as a black box, where it is installed."""
+"""bitsandbytes, as a black box. `nox -s bitsandbytes` installs it."""
 
 import copy
 
@@ -7,13 +7,19 @@ import qkit_blockwise as qb
 import torch
 from helpers import DEVICE, assert_near, parameters, randn, train
 
-bnb = pytest.importorskip("bitsandbytes")
-both_ways = pytest.mark.parametrize(("writer", "reader"), [(qb, bnb), (bnb, qb)], ids=["to", "from"])
+pytestmark = pytest.mark.peer
 
 
-@both_ways
+@pytest.fixture(params=["to", "from"])
+def writer_and_reader(request):
+    import bitsandbytes
+
+    return (qb, bitsandbytes) if request.param == "to" else (bitsandbytes, qb)
+
+
 @pytest.mark.parametrize("nested", [False, True])
-def test_4bit_weights_change_hands(writer, reader, nested):
+def test_4bit_weights_change_hands(writer_and_reader, nested):
+    writer, reader = writer_and_reader
     packed, state = writer.functional.quantize_nf4(randn(96, 256, dtype=torch.bfloat16), compress_statistics=nested)
     read, x = (
         reader.functional.QuantState.from_dict(state.as_dict(packed=True), DEVICE),
@@ -25,9 +31,9 @@ def test_4bit_weights_change_hands(writer, reader, nested):
     assert_near(reader.matmul_4bit(x, packed.t(), read), x.double() @ want.double().T)
 
 
-@both_ways
 @pytest.mark.parametrize("name", ["AdamW8bit", "Lion8bit", "AdEMAMix8bit", "LAMB", "RMSprop"])
-def test_optimizers_change_hands(writer, reader, name):
+def test_optimizers_change_hands(writer_and_reader, name):
+    writer, reader = writer_and_reader
     ps = parameters((64, 80), (7,))
     first = train(getattr(writer.optim, name)(ps, lr=0.01, weight_decay=0), 3)
     (qs, start), saved = (copy.deepcopy(ps) for _ in range(2)), copy.deepcopy(first.state_dict())

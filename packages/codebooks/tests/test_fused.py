@@ -144,3 +144,16 @@ def test_bad_arguments(device):
     ):
         with pytest.raises((ValueError, TypeError), match=message):
             fused_trellis_linear(*arguments, **steps)
+
+
+@pytest.mark.parametrize("kind", ["plain", "gated", "sum and norm"])
+def test_it_is_an_op_like_the_others(kind, device):
+    layers = layers_for(128, (64, 192), device)
+    x = torch.randn(2, 3, 256 if kind == "gated" else 128, device=device, dtype=torch.float16)
+    steps = {"gated": False, "residual": None, "alpha": 1.0, "norm": None, "eps": 1e-6} | steps_for(kind, x)
+    *columns, specs = map(list, zip(*layers, strict=True))
+    arguments = x, *steps.values(), *columns, [spec.key for spec in specs]
+    torch.library.opcheck(torch.ops.qkit_codebooks.fused_trellis_linear.default, arguments)
+    if device.type == "cuda":
+        compiled = torch.compile(lambda x: fused_trellis_linear(x, layers, **steps), fullgraph=True)
+        assert all(map(torch.equal, compiled(x), fused_trellis_linear(x, layers, **steps)))

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from helpers import LATTICE, assert_rows_close, random_layer
-from qkit_codebooks import Codebook, MatrixSpec, hadamard, reference, trellis_linear, trellis_matmul
+from qkit_codebooks import Code, Codebook, MatrixSpec, hadamard, reference, trellis_linear, trellis_matmul
+from qkit_codebooks._runtime import cards, nvrtc
 
 SPEC = MatrixSpec(LATTICE[2], 48, 96)
 OPS = torch.ops.qkit_codebooks
@@ -110,3 +111,18 @@ def test_more_than_2_to_the_31_weights(gpu, dtype):
     expected = reference.trellis_matmul(x.double(), trellis[-tail.trellis_shape[0] :], tlut, tail)
     for batch in (1, 100) if dtype == torch.float16 else (1,):
         assert_rows_close(trellis_matmul(x[:batch], trellis, tlut, spec)[:, -32:], expected[:batch])
+
+
+def test_a_card_refuses_launches_past_its_limits(device, monkeypatch):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    from qkit_codebooks._gpu.cuda.matmul import plan_decode
+    from qkit_codebooks._gpu.triton.grouped import decoded_matmul
+
+    small = cards.CARDS["sm_86"]._replace(shared_bytes=40_000, emulated=True)
+    monkeypatch.setattr(cards, "card_of", lambda device: small)
+    x = torch.zeros(128, 256, device=device, dtype=torch.float16)
+    with pytest.raises(RuntimeError, match="decode needs 106,496 bytes of shared memory, but sm_86 allows 40,000"):
+        nvrtc.load(plan_decode(Code(11, 2, 2, "lattice", 9), x.dtype, x.dtype, cards.CARDS["sm_90"]), x.device)
+    with pytest.raises(RuntimeError, match="decoded_kernel needs 65,536 bytes"):
+        decoded_matmul(x, x[None], 0, x.new_zeros(1, 4, dtype=torch.int32), x.new_empty(128, 128))

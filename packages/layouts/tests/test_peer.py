@@ -1,17 +1,19 @@
-"""triton_kernels, as a black box, where it is installed. benchmarks/_peer.py says where to find it."""
+"""triton_kernels, as a black box. `nox -s triton_kernels` installs it."""
 
 import pytest
 import qkit_layouts as ql
 import torch
 from helpers import assert_rounded, random_codes
 
+pytestmark = pytest.mark.peer
+
 
 @pytest.fixture
 def peer(gpu):
-    pytest.importorskip("triton_kernels.matmul_ogs")
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("its swizzled matmul needs a Hopper GPU")
-    return pytest.importorskip("qkit_layouts.benchmarks._peer")
+    assert torch.cuda.get_device_capability() == (9, 0), "its swizzled matmul needs a Hopper GPU"
+    from qkit_layouts.benchmarks import _peer
+
+    return _peer
 
 
 @pytest.mark.parametrize(("rows", "warps"), [(3, 4), (300, 8)])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from qkit_modules.decoding import Attention, Projection, reference
+from qkit_modules.decoding import Attention, Projection, ops, reference
 from qkit_modules.decoding.parts import Cache
 
 kernels = pytest.importorskip("qkit_modules.decoding._gpu.kernels", reason="needs triton")
@@ -78,3 +78,22 @@ def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtyp
 def test_a_large_dense_head(outputs, shape, device):
     head, x = torch.nn.Linear(512, outputs, bias=False, device=device), torch.randn(shape, device=device)
     torch.testing.assert_close(Projection(head)(x), (x.double() @ head.weight.double().T).float())
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_the_steps_are_ops_like_the_others(tokens, device):
+    x, weight = torch.randn(2, tokens, 64, device=device), torch.randn(64, device=device)
+    attention = Attention(2, 1, 16, 0.25, 4, weight[:2], weight[:16], weight[16:32], 0.01)
+    cache = new_cache(attention, [0, 1], 8, x.dtype, device)
+    for op, arguments in (
+        (torch.ops.qkit_modules.add_norm, (x, None, 1.0, weight, 0.01)),
+        (torch.ops.qkit_modules.add_norm, (x, x.flip(0), 0.5, weight, 0.01)),
+        (torch.ops.qkit_modules.gate, (x,)),
+        (torch.ops.qkit_modules.attend, (x, cache.states[0].zero_(), *cache[1:], *attention)),
+    ):
+        torch.library.opcheck(op.default, arguments)
+
+    def block(x):
+        return ops.gate(ops.attend(ops.add_norm(x, None, 1.0, weight, 0.01)[0], attention, cache.states[0], cache))
+
+    assert torch.equal(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x))

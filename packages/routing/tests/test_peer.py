@@ -1,16 +1,16 @@
-"""triton_kernels, as a black box, where it is installed. benchmarks/route.py says where to find it."""
+"""triton_kernels, as a black box. `nox -s triton_kernels` installs it."""
 
 import pytest
 import qkit_routing as qr
 import torch
 
 
+@pytest.mark.peer
 @pytest.mark.parametrize("tokens", [3, 300])
 def test_matmul_ogs_takes_our_routing(device, tokens):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    theirs = pytest.importorskip("triton_kernels.routing")
-    matmul_ogs = pytest.importorskip("triton_kernels.matmul_ogs").matmul_ogs
+    from triton_kernels import routing as theirs
+    from triton_kernels.matmul_ogs import matmul_ogs
+
     shapes = (tokens, 32), (tokens, 128), (32, 128, 256), (32, 256, 128)
     logits, x, up, down = (torch.randn(shape, device=device).bfloat16() for shape in shapes)
 

@@ -58,15 +58,15 @@ def _is_usual(x: Tensor, bias: Tensor | None, w: Coded, transposed: bool) -> boo
     On a small layer the general path's checks take longer than the kernel. These are the same rules with no wording.
     """
     codes, table, absmax, nested_absmax, nested_table, offset, shape, blocksize, nested_blocksize, _ = w
-    if len(shape) != 2:
+    if len(shape) != 2 or len(sizes := x.shape) != 2 or (dtype := x.dtype) not in FLOATS:
         return False
-    (N, K), device, dtype, sizes = shape, x.device, x.dtype, x.shape
+    (N, K), device, single = shape, x.device, torch.float32
     if not (type(N) is type(K) is type(blocksize) is int and N > 0 and K > 0 and blocksize in BLOCKSIZES_4BIT):
         return False
-    if not (len(sizes) == 2 and sizes[1] == (N if transposed else K) and dtype in FLOATS and (count := x.numel())):
+    if not (sizes[0] and sizes[1] == (N if transposed else K) and x.layout is torch.strided and x.is_contiguous()):
         return False
-    blocks, single = -(-N * K // blocksize), torch.float32
-    wanted: list[Any] = [(x, dtype, count), (codes, torch.uint8, (N * K + 1) // 2), (table, single, 16)]
+    blocks = -(-N * K // blocksize)
+    wanted: list[Any] = [(codes, torch.uint8, (N * K + 1) // 2), (table, single, 16)]
     if nested_absmax is nested_table is offset is None:
         wanted.append((absmax, single, blocks))
     elif type(nested_blocksize) is int and nested_blocksize > 0:
@@ -77,12 +77,7 @@ def _is_usual(x: Tensor, bias: Tensor | None, w: Coded, transposed: bool) -> boo
     if bias is not None:
         wanted.append((bias if bias.dim() == 1 else None, dtype, K if transposed else N))
     for tensor, its_dtype, count in wanted:
-        if (
-            not isinstance(tensor, Tensor)
-            or tensor.dtype is not its_dtype
-            or tensor.numel() != count
-            or tensor.device != device
-        ):
+        if tensor is None or tensor.dtype is not its_dtype or tensor.numel() != count or tensor.device != device:
             return False
         if tensor.layout is not torch.strided or not tensor.is_contiguous():
             return False
@@ -100,7 +95,7 @@ def _run_product(
     *weight: Any,
 ) -> Tensor:
     """x Wᵀ + bias, or x W if `transposed`; with `counts`, expert by expert."""
-    w = Coded(*weight)
+    w = Coded._make(weight)
     if counts is gather is None and _is_usual(x, bias, w, transposed):
         return kernels.matmul_4bit(x, w, bias, transposed)
     w = w.checked(x.device)
@@ -172,6 +167,24 @@ product = OPS.define(
 )
 
 
+def _at_once(A: Any, B: Any, state: Any, bias: Any, low_first: bool) -> Tensor | None:
+    """The product, if no argument needs converting for the op; or else None."""
+    if type(state) is not QuantState or type(A) is not Tensor or getattr(B, "dtype", None) is not torch.uint8:
+        return None
+    table, absmax, shape, inner, sizes = state.code, state.absmax, state.shape, state.state2, A.shape
+    if type(table) is not Tensor or type(absmax) is not Tensor or table.requires_grad or absmax.requires_grad:
+        return None
+    if not (shape and state.blocksize and sizes and sizes[-1] == shape[-1] > 0 and table.numel() == 16):
+        return None
+    if bias is not None and getattr(bias, "dtype", None) is not A.dtype:
+        return None
+    scales, code, blocksize = (None, None, 256) if inner is None else (inner.absmax, inner.code, inner.blocksize or 0)
+    weight = B, table, absmax, scales, code, state.offset, shape, state.blocksize, blocksize, low_first
+    if len(sizes) == 2:
+        return product(A, bias, None, None, 1, False, *weight)
+    return product(A.reshape(-1, sizes[-1]), bias, None, None, 1, False, *weight).view(*sizes[:-1], shape[0])
+
+
 def _multiply(
     A: Tensor,
     B: Tensor,
@@ -207,7 +220,8 @@ def matmul_4bit(
 
     `quant_state.code` may be any 16 values. Gradients reach A and bias.
     """
-    y = _multiply(A, B, quant_state, bias, low_nibble_first)
+    if (y := _at_once(A, B, quant_state, bias, low_nibble_first)) is None:
+        y = _multiply(A, B, quant_state, bias, low_nibble_first)
     return y if out is None else deliver(("out", out, y))[0]
 
 

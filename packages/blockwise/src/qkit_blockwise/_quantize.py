@@ -10,6 +10,7 @@ from ._checks import FLOATS, check_choice, check_int, check_tensor, deliver
 from ._coded import BLOCKSIZES_4BIT, SCHEMA, Coded
 from ._ops import OPS
 from ._quant_state import QuantState, coded
+from ._runtime.cards import widest_float
 from ._tables import SIZES, builtin, table_beside
 
 STORAGE = (torch.uint8, torch.int8, torch.int16, torch.int32, *FLOATS)
@@ -60,7 +61,7 @@ decode = OPS.define("decode", f"({SCHEMA}, ScalarType dtype) -> Tensor", _empty_
 def _nest(state: QuantState, blocksize: int) -> None:
     """Replaces the scales by 8-bit codes of their distance from the mean."""
     finite = state.absmax.nan_to_num(0, 0)  # one NaN must not reach every block through the mean
-    state.offset = (finite.sum(dtype=torch.float64) / max(finite.numel(), 1)).float()
+    state.offset = (finite.sum(dtype=widest_float(finite.device)) / max(finite.numel(), 1)).float()
     state.absmax, state.state2 = quantize_blockwise(state.absmax - state.offset, blocksize=blocksize)
 
 

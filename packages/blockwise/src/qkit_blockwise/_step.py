@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ._checks import FLOATS, check_tensor
 from ._ops import OPS
 from ._rules import ADEMAMIX, BLOCK, Batch, Slots
+from ._runtime.cards import widest_float
 from ._tables import builtin
 
 _CHECKED_TABLES = WeakTensorKeyDictionary()
@@ -38,7 +39,7 @@ def check_table(name: str, table: Tensor | None, kind: str) -> None:
 
 
 def check_slots(rule: int, slots: Slots) -> bool:
-    """Raises unless the tensors fit each other, and tells whether all are contiguous."""
+    """Raises unless the tensors fit each other, and tells whether the kernels can read all of them in place."""
     coded, second, halves = slots.absmax1 is not None, rule <= ADEMAMIX, 1 + (rule == ADEMAMIX)
     for name, wanted in ("state2", second), ("absmax2", coded and second):
         if getattr(slots, name) is not None and not wanted:
@@ -56,7 +57,7 @@ def check_slots(rule: int, slots: Slots) -> bool:
             check_tensor("absmax1", absmax1, (torch.float32,), device, count=halves * blocks)
         if coded and second:
             check_tensor("absmax2", absmax2, (torch.float32,), device, count=blocks)
-    return all(all(map(Tensor.is_contiguous, column)) for column in slots[:6] if column)
+    return all(tensor.is_contiguous() and not tensor.is_neg() for column in slots[:6] for tensor in column or ())
 
 
 def run(
@@ -70,12 +71,15 @@ def run(
     counts = list(map(Tensor.numel, batch.slots.p)) if batch.table is None else batch.table[:, 6].tolist()
     if isinstance(batch.lr, Tensor):
         on_host = batch.lr.is_cpu or batch.lr.device != device
-        batch = batch._replace(lr=float(batch.lr) if on_host else batch.lr.float())
+        batch = batch._replace(lr=float(batch.lr) if on_host else batch.lr.float().resolve_neg())
     live = batch.slots if all(counts) else batch.slots.chosen(counts)
-    batch, kernels = batch._replace(slots=live if contiguous else live.mapped(Tensor.contiguous)), OPS[device]
+    batch = batch._replace(slots=live if contiguous else live.mapped(lambda t: t.resolve_neg().contiguous()))
+    kernels = OPS[device]
     squares = clips = None
     if max_unorm:
-        squares = kernels.step_squares(batch) if live.p else torch.zeros(0, 2, dtype=torch.float64, device=device)
+        squares = (
+            kernels.step_squares(batch) if live.p else torch.zeros(0, 2, dtype=widest_float(device), device=device)
+        )
         if combine is not None and all(counts):
             combine(squares)
         elif combine is not None:

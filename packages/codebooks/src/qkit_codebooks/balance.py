@@ -7,13 +7,15 @@ With ideal feedback the best scales would give all rows and columns one norm, an
 import torch
 from torch import Tensor
 
+from ._runtime.cards import widest_float
+
 _WITH_FEEDBACK, _WITHOUT = (0.125, 0.5), (0.25, 0.25)  # the powers of the cost, and of 1 / the squared norm
 _MOST = 16.0  # so that a scaled activation still fits float16
 
 
 def _log_ratio(squares: Tensor) -> Tensor:
     """To their median. What is not positive and finite says nothing, and gets 0."""
-    logs = squares.double().log()
+    logs = squares.to(widest_float(squares.device)).log()
     logs = logs.where(logs.isfinite(), torch.nan)
     return (logs - logs.nanmedian()).nan_to_num(0).float()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._runtime.cards import widest_float
 from .spec import MatrixSpec
 from .transform import sharded_hadamard
 
@@ -60,7 +61,7 @@ def feedback_for(
         return without(None)
     if not hessian.isfinite().all():
         return without("is not finite")
-    size = hessian.diagonal().double().mean()
+    size = hessian.diagonal().to(widest_float(hessian.device)).mean()
     if size <= 0:
         return without("is zero" if size == 0 else "is negative")
     rotated = (hessian.to(torch.promote_types(hessian.dtype, torch.float32)) / size).float() * signs * signs[:, None]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import reference
 from ._checks import check_finite, check_float, check_int, check_same_device, check_shape, check_tensor
+from ._runtime.cards import widest_float
 from .balance import balanced
 from .codebook import Codebook
 from .hessian import feedback_for
@@ -111,7 +112,7 @@ class _Rounding:
     def _energy(self, matrix: Tensor) -> float:
         left = matrix if self.outputs.hessian is None else self.outputs.hessian @ matrix
         right = matrix if self.feedback.hessian is None else matrix @ self.feedback.hessian
-        return float((left * right).sum(dtype=torch.float64))
+        return float((left * right).sum(dtype=widest_float(matrix.device)))
 
     def target(self, block: slice) -> Tensor:
         """A column block, moved so as to make up for the errors to its right."""

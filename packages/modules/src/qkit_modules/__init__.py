@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from . import _on_import
+from ._runtime.warning import SlowPathWarning
 from .formats import Gate, QuantizedWeight, Rows, WeightFormat
 from .formats.four_bit import FP4Format, NF4Format
 from .formats.int8 import Int8Format
@@ -39,6 +40,7 @@ __all__ = [
     "QuantizedLinear",
     "QuantizedWeight",
     "Rows",
+    "SlowPathWarning",
     "TrellisFormat",
     "TrellisLinear",
     "WeightFormat",

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from . import DISTRIBUTION, PACKAGE, cards, native, nvrtc
-from ._compat import is_watched
+from ._compat import any_autocast, is_watched
 from .warning import warn_slow
 
 Function = Callable[..., Any]
@@ -29,40 +29,32 @@ def _gpu_problem(device: torch.device) -> str | None:
     return None if compiler else "triton finds no C compiler"
 
 
-def _needs_gradient(arguments: Iterable[Any]) -> bool | None:
-    """Whether any tensor requires a gradient; or None if one needs the dispatcher, as a lazy negation does."""
-    needs = False
-    for each in arguments:
-        if type(each) in _ORDINARY:
-            if each.is_meta or each.is_neg():
-                return None
-            needs = needs or each.requires_grad
-        elif type(each) is list:
-            if (inner := _needs_gradient(each)) is None:
-                return None
-            needs = needs or inner
-        elif hasattr(each, "requires_grad"):  # a subclass
-            return None
-    return needs
-
-
-def _with_shortcut(op: Function, kernel: Function, backward: Function | None, keep: Function | None) -> Function:
+def _with_shortcut(op: Function, kernel: Function, schema: str, backward: Any, keep: Any) -> Function:
     """The one way round the dispatcher, which takes longer than a GPU takes to multiply a vector by a 4-bit matrix."""
+    kinds = [argument.split()[0] for argument in schema[1:].partition(") ->")[0].split(", ")]
+    singles = [i for i, kind in enumerate(kinds) if kind.startswith("Tensor") and not kind.endswith("[]")]
+    lists = [i for i, kind in enumerate(kinds) if kind.startswith("Tensor") and kind.endswith("[]")]
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         output = kernel(*arguments)
-        keep(ctx, arguments, output)  # type: ignore[misc]
+        keep(ctx, arguments, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": backward and staticmethod(backward)}
-    differentiable: Any = type("Eager", (torch.autograd.Function,), methods) if backward else None
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    differentiable = type("Eager", (torch.autograd.Function,), methods).apply if backward else op  # type: ignore[attr-defined]
 
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or is_watched() or (needs := _needs_gradient(arguments)) is None:
+        if torch.compiler.is_compiling() or is_watched():
             return op(*arguments)
-        if needs and torch.is_grad_enabled():
-            return differentiable.apply(*arguments) if backward else op(*arguments)
-        return kernel(*arguments)
+        tensors, needs_gradient = [arguments[i] for i in singles], False
+        for i in lists:
+            tensors += arguments[i]
+        for tensor in tensors:
+            if tensor is not None:
+                if type(tensor) not in _ORDINARY or tensor.is_meta or tensor.is_neg():
+                    return op(*arguments)
+                needs_gradient = needs_gradient or tensor.requires_grad
+        return (differentiable if needs_gradient and torch.is_grad_enabled() else kernel)(*arguments)
 
     return call
 
@@ -129,13 +121,11 @@ class Operations(dict[torch.device, ModuleType]):
         on = run or (lambda kernels, *arguments: getattr(kernels, name)(*arguments))
 
         def kernel(*arguments: Any) -> Any:
-            device = arguments[0].device
-            kernels, kind = self[device], device.type
-            if kind == "mps" and "!" not in schema:  # it lacks float64, float8 and many integer operations
-                return tree_map_only(
-                    Tensor, lambda t: t.to(device), kernel(*tree_map_only(Tensor, Tensor.cpu, arguments))
-                )
-            if kind not in ("cpu", "cuda", "mps", "xpu") or not torch.is_autocast_enabled(kind):
+            kernels = self[device := arguments[0].device]
+            if arguments[0].is_mps and "!" not in schema:  # it lacks float64, float8 and many integer operations
+                results = kernel(*tree_map_only(Tensor, Tensor.cpu, arguments))
+                return tree_map_only(Tensor, lambda result: result.to(device), results)
+            if not (any_autocast() and torch.is_autocast_enabled(kind := device.type)):
                 return on(kernels, *arguments)
             torch.set_autocast_enabled(kind, False)  # it would lower the precision of the products inside
             try:
@@ -150,4 +140,4 @@ class Operations(dict[torch.device, ModuleType]):
         if backward:
             torch.library.register_autograd(qualified, backward, setup_context=keep)
         op = getattr(getattr(torch.ops, PACKAGE), name).default
-        return _with_shortcut(op, kernel, backward, keep) if shortcut else op
+        return _with_shortcut(op, kernel, schema, backward, keep) if shortcut else op

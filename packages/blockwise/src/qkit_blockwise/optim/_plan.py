@@ -41,7 +41,11 @@ def _mark(slots: Slots) -> list[Any] | None:
         return [
             *(list(map(Tensor.data_ptr, column)) for column in (slots.p, *slots[2:6]) if column),
             *(list(map(_BYTES, column)) for column in slots[:6] if column),
-            *(list(map(look, column)) for column in slots[:2] for look in (_DTYPE, Tensor.is_contiguous)),
+            *(
+                list(map(look, column))
+                for column in slots[:2]
+                for look in (_DTYPE, Tensor.is_contiguous, Tensor.is_neg)
+            ),
             [g.device for g in slots.g],
         ]
     except (TypeError, RuntimeError):  # not a tensor, or a sparse one: the check will say so

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._coded import Coded
 from .._rules import ADEMAMIX, BLOCK, LION, MOMENTUM, RMS, Batch
+from .._runtime.cards import widest_float
 from .._tables import builtin
 from ._codes import decode, encode
 
@@ -61,7 +62,7 @@ def _round_stochastically(p: Tensor, seed: int) -> Tensor:
 def step_squares(batch: Batch) -> Tensor:
     """Σp² and Σw² of each slot, in float64. Changes nothing."""
     pairs = [torch.stack([p.flatten().float(), _advance(batch, i)[1]]) for i, p in enumerate(batch.slots.p)]
-    return torch.stack([pair.double().square().sum(1) for pair in pairs])
+    return torch.stack([pair.to(widest_float(pair.device)).square().sum(1) for pair in pairs])
 
 
 def step(batch: Batch, clips: Tensor | None = None) -> None:

@@ -18,9 +18,10 @@ def private(path: str, owner: Any = torch, tested: str = "torch 2.11 to 2.16") -
         return missing
 
 
-# The public forms of these two take longer than a small kernel runs.
+# The public forms of these three take longer than a small kernel runs.
 current_device = private("_C._cuda_getDevice")
 current_stream = private("_C._cuda_getCurrentRawStream")
+any_autocast = private("_C._is_any_autocast_enabled")
 assert_async = private("_assert_async")
 int_mm = private("_int_mm")
 without_dynamo = private("_disable_dynamo")

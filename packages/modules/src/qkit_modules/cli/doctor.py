@@ -1,7 +1,6 @@
 """What `qkit doctor` prints."""
 
 import platform
-import warnings
 from importlib import metadata
 
 import qkit_blockwise
@@ -9,6 +8,9 @@ import qkit_codebooks
 import qkit_layouts
 import qkit_routing
 import torch
+
+from .._runtime import cards
+from ..decoding import ops
 
 
 def _version(name: str) -> str:
@@ -20,14 +22,15 @@ def _version(name: str) -> str:
 
 def diagnosis(device: torch.device) -> str:
     versions = ", ".join(map(_version, ("qkit-modules", "torch", "triton", "transformers")))
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    lines = [f"Python {platform.python_version()}, {versions}", f"On {device} ({name}):"]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        kernels: dict[str, str] = {}
-        for package in (qkit_codebooks, qkit_blockwise, qkit_layouts, qkit_routing):
-            kernels |= package.describe_kernels(device)
+    name = platform.machine()
+    if device.type == "cuda":
+        card = cards.card_of(device)
+        name = f"{torch.cuda.get_device_name(device)}, {'run as ' * card.emulated}{card.name}"
+    kernels: dict[str, str] = {}
+    for package in (qkit_codebooks, qkit_blockwise, qkit_layouts, qkit_routing):
+        kernels |= package.describe_kernels(device)
+    kernels |= ops.OPS.describe(device, {"Decoder's attention": None, "Decoder's norm and gate": None})
     if device.type == "cpu":
         kernels["MXFP4 matmul"] = f"in a layer, NF4's kernel with another table ({kernels['NF4 and FP4 matmul']})"
-    lines += [f"  {operation:<26}{kernel}" for operation, kernel in kernels.items()]
-    return "\n".join([*lines, *(f"Warning: {warning.message}" for warning in caught)])
+    lines = [f"Python {platform.python_version()}, {versions}", f"On {device} ({name}):"]
+    return "\n".join([*lines, *(f"  {operation:<26}{kernel}" for operation, kernel in kernels.items())])

@@ -19,7 +19,8 @@ def _for(kernels: ModuleType, x: Tensor) -> ModuleType:
 
 def _run_add_norm(kernels: ModuleType, x: Tensor, residual: Tensor | None, *rest: Any) -> list[Tensor]:
     """With no residual the sum is x, which an op may not return."""
-    return [t.contiguous() for t in _for(kernels, x).add_norm(x, residual, *rest)[: 1 if residual is None else 2]]
+    normed, total = _for(kernels, x).add_norm(x, residual, *rest)
+    return [normed.contiguous()] if residual is None else [normed.contiguous(), total.contiguous()]
 
 
 def _run_attend(kernels: ModuleType, qkv: Tensor, states: Tensor, *rest: Any) -> Tensor:
