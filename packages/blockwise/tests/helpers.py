@@ -70,19 +70,26 @@ def assert_same(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
-def assert_near(got, want, tolerance=None):
+def assert_near(got, want, tolerance=None, terms=None):
     """Within the tolerance by relative L2 error, and element by element.
 
-    A sum's error follows the size of its terms, so an element is judged by its own size and by its row's typical one.
+    A sum's error follows the size of its `terms`, so each element is judged by that and by its own size. By default the
+    typical element of its row stands for the terms.
     """
     assert got.shape == want.shape
     tolerance = tolerance or TOLERANCE[got.dtype]
     error, want = got.detach().double() - want.detach().double(), want.detach().double()
     assert error.norm() <= tolerance * want.norm()
     if want.numel():
-        long_rows = want.dim() and want.shape[-1] >= 16  # a short row says little of its terms
-        typical = (want.square().mean(-1, keepdim=True) if long_rows else want.square().mean()).sqrt()
-        assert (error.abs() <= tolerance * (want.abs() + 2 * typical).clamp(max=2 * want.abs().max())).all()
+        if terms is None:
+            long_rows = want.dim() and want.shape[-1] >= 16  # a short row says little of its terms
+            terms = (want.square().mean(-1, keepdim=True) if long_rows else want.square().mean()).sqrt()
+        assert (error.abs() <= tolerance * (want.abs() + 2 * terms).clamp(max=2 * want.abs().max())).all()
+
+
+def terms_of(x, w, bias):
+    """The L2 norm of the terms in each element of x wᵀ + bias."""
+    return (x.double().square() @ w.double().square().T + bias.double().square()).sqrt().detach()
 
 
 FAMILIES = {name: getattr(optim, name) for name in ("AdamW", "AdEMAMix", "LAMB", "Lion", "RMSprop", "Adagrad")}

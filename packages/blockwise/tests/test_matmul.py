@@ -5,7 +5,7 @@ import itertools
 import pytest
 import qkit_blockwise as qb
 import torch
-from helpers import DEVICE, DTYPES, assert_near, assert_same, randn, shifted, strided
+from helpers import DEVICE, DTYPES, assert_near, assert_same, randn, shifted, strided, terms_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,7 +23,7 @@ def check_dense(rows, N, K, dtype, layout=torch.clone, **options):
     y = qb.matmul_4bit(x, layout(packed), state, bias=bias)
     y.backward(grad)
     assert y.dtype == dtype
-    assert_near(y, x.double() @ w.T + bias)
+    assert_near(y, x.double() @ w.T + bias, terms=terms_of(x, w, bias))
     assert_near(x.grad, grad.double() @ w)
     assert_near(bias.grad, grad.double().sum(0))
 
@@ -126,11 +126,13 @@ def test_grouped(matmul_backend, name, K, dtype, top_k):
     torch.full((rows, 19), torch.nan, dtype=dtype, device=DEVICE)  # the result is likely to reuse this memory
     y = qb.grouped_matmul_4bit(x, packed, state, counts, bias=bias, **options)
     sources, want = x64[options["gather"] // top_k] if top_k else x64, x64.new_zeros(rows, 19)
+    terms = torch.zeros_like(want)
     for expert, (begin, end) in enumerate(itertools.pairwise(bounds)):
+        terms[begin:end] = terms_of(sources[begin:end], w[expert], bias64[expert])
         want[begin:end] = sources[begin:end] @ w[expert].T + bias64[expert]
     y.backward(grad := randn(rows, 19, dtype=dtype))
     want.backward(grad.double())
-    assert_near(y, want)
+    assert_near(y, want, terms=terms)
     assert_near(x.grad, x64.grad)
     assert_near(bias.grad, bias64.grad)
 

@@ -154,6 +154,6 @@ def test_it_is_an_op_like_the_others(kind, device):
     *columns, specs = map(list, zip(*layers, strict=True))
     arguments = x, *steps.values(), *columns, [spec.key for spec in specs]
     torch.library.opcheck(torch.ops.qkit_codebooks.fused_trellis_linear.default, arguments)
-    if device.type == "cuda":
-        compiled = torch.compile(lambda x: fused_trellis_linear(x, layers, **steps), fullgraph=True)
-        assert all(map(torch.equal, compiled(x), fused_trellis_linear(x, layers, **steps)))
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(lambda x: fused_trellis_linear(x, layers, **steps), fullgraph=True, backend=backend)
+    assert all(map(torch.equal, compiled(x), fused_trellis_linear(x, layers, **steps)))

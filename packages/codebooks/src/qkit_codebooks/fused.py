@@ -97,7 +97,7 @@ def fused_trellis_linear(
         norm, eps: The weight [in_features] and epsilon of an RMS norm, which comes after that sum.
     """
     _check(x, layers, gated, residual, norm)
-    if not (math.isfinite(alpha) and 0 <= eps < math.inf):
+    if not (-math.inf < alpha < math.inf and 0 <= eps < math.inf):
         raise ValueError(f"alpha and eps must be finite, and eps not negative, got {alpha} and {eps}")
     tensors = x, residual, norm, *(tensor for layer in layers for tensor in layer[:5])
     steps = bool(gated), residual, float(alpha), norm, float(eps)
