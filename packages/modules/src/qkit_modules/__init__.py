@@ -54,7 +54,7 @@ _NEED_TRANSFORMERS = {
     "quantize_model": ".quantize.in_memory",
 }
 _on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.integrations.transformers.quantizer")
-_on_import.follow("peft", with_module=f"{__name__}.integrations.peft._compat")
+_on_import.follow("peft", with_module=f"{__name__}.integrations.peft.patches")
 
 
 def __getattr__(name: str) -> Any:

@@ -104,7 +104,7 @@ class QkitQuantizer(HfQuantizer):
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
-        from .unpack import dequantize
+        from ...hf.unpack import dequantize
 
         return dequantize(model, dtype or model.dtype)
 

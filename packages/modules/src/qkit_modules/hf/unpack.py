@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ...checkpoints.writing import METHOD, describe, formats_in
-from ...hf.swap import packed_parts
-from ...layers import PackedModule, attribute
-from .quantizer import mark_dense, mark_quantized
+from ..checkpoints.writing import METHOD, describe, formats_in
+from .swap import packed_parts
+from ..layers import PackedModule, attribute
+from ..integrations.transformers.quantizer import mark_dense, mark_quantized
 
 
 def _empty_twins(model: Any) -> dict[str, nn.Module]:

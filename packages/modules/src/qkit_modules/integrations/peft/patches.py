@@ -129,7 +129,7 @@ if _RECENT:
         was_packed = bool(_packed_layers(tuner.model))
         model = unload(tuner, *args, **kwargs)
         if was_packed:
-            from ..transformers.unpack import settle
+            from ...hf.unpack import settle
 
             settle(model)
         return model
