@@ -9,9 +9,11 @@ import time
 
 import torch
 from qkit_modules import QkitConfig
-from qkit_modules.hf.structure import plan_model
 from qkit_modules.quantize.calibration import tokens as calibration
-from qkit_modules.quantize.passes.state import Stages
+from qkit_modules.quantize.passes.rounding import round_blocks
+from qkit_modules.quantize.passes.sensitivity import measure_sensitivities
+from qkit_modules.quantize.passes.state import Run
+from qkit_modules.quantize.plan import plan_model
 from qkit_modules.quantize.work import InMemory
 
 from ._models import LLAMA, dense
@@ -31,12 +33,12 @@ def job(device, bits, tiny):
             marks.append(time.perf_counter())
 
     start = time.perf_counter()
-    stages = Stages(model, plan_model(model, recipe), recipe, windows, 0, InMemory(), progress)
-    stages.measure_sensitivities()
-    stages.quantize()
+    run = Run(model, plan_model(model, recipe), recipe, windows, 0, InMemory(), progress)
+    measure_sensitivities(run)
+    round_blocks(run)
     sensitivities, first, second = torch.tensor([start, *marks], dtype=torch.float64).diff().tolist()
     figures = {"sensitivities s": sensitivities, "first block s": first, "second block s": second}
-    errors = [weight.error * 4**bits for block in stages.blocks() for weight in block.values()]
+    errors = [weight.error * 4**bits for block in run.blocks() for weight in block.values()]
     return errors, figures | {"seconds": 16 * sensitivities + first + 31 * second}
 
 

@@ -24,7 +24,7 @@ from qkit_modules import (
     TrellisFormat,
     TrellisLinear,
 )
-from qkit_modules.checkpoints.writing import describe
+from qkit_modules.checkpoints.description import describe
 from qkit_modules.distributed import ColwiseParallel, ExpertParallel, RowwiseParallel, parallelize
 from qkit_modules.hf.experts import dense_stack, is_experts, stack_names
 from qkit_modules.hf.swap import swap_in

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from qkit_modules import QkitConfig, TrellisFormat, load, quantize_model
 from qkit_modules.evaluation.perplexity import evaluate
 from qkit_modules.formats import trellis
-from qkit_modules.hf.structure import plan_model
 from qkit_modules.hf.swap import packed_parts, swap_in
 from qkit_modules.quantize import job
 from qkit_modules.quantize.calibration.gradients import costs_of, output_sensitivities
@@ -20,6 +19,7 @@ from qkit_modules.quantize.job import Job, write_checkpoint
 from qkit_modules.quantize.passes.packer import Packer
 from qkit_modules.quantize.passes.sequential import quantize_in_order
 from qkit_modules.quantize.passes.widths import spend
+from qkit_modules.quantize.plan import plan_model
 from qkit_modules.quantize.ranks import Ranks
 from qkit_modules.quantize.recipe import Recipe
 from tiny import rel, save_tiny, tiny_model
@@ -151,14 +151,14 @@ RANK = """
 import os, sys, torch
 from qkit_modules.cli import main
 from qkit_modules.formats import trellis
-from qkit_modules.quantize.passes.state import Stages
+from qkit_modules.quantize.passes import rounding
 
 torch.set_num_threads(1)
 trellis._L["best"] = trellis._L["fast"]
-quantize, sensitivities, done = trellis.quantize_matrix, Stages._sensitivities, []
+quantize, sensitivities, done = trellis.quantize_matrix, rounding.sensitivities_of, []
 trellis.quantize_matrix = lambda *args, **kwargs: done.append(1) or quantize(*args, **kwargs)
 if os.environ["RANK"] == os.environ["DYING_RANK"]:
-    Stages._sensitivities = lambda self, place: os._exit(9) if place == 1 else sensitivities(self, place)
+    rounding.sensitivities_of = lambda run, place: os._exit(9) if place == 1 else sensitivities(run, place)
 try:
     main()
 finally:

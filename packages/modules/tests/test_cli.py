@@ -187,5 +187,5 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
 
 def test_doctor_names_the_kernels_and_the_reason(qkit, device, monkeypatch):
     assert re.search(r"trellis matmul +" + ("C..," if device == "cpu" else "CUDA C.."), qkit("doctor").out)
-    monkeypatch.setattr("qkit_blockwise._describe.supported_builds", tuple)
+    monkeypatch.setattr("qkit_blockwise._runtime.native.library", lambda: None)
     assert re.search(r"NF4 and FP4 matmul +PyTorch.*without a C.. compiler", qkit("doctor", "--device", "cpu").out)

@@ -76,7 +76,7 @@ def test_each_family_gives_the_models_own_logits(kind, device, monkeypatch):
     assert logit_errors(decoder, mask=MASK.roll(1, 0)).max() < 2e-5
 
 
-@pytest.mark.filterwarnings("ignore:this model's step waits")  # dense experts in float32
+@pytest.mark.filterwarnings("ignore:.*this model's step waits")  # dense experts in float32
 @pytest.mark.parametrize("kind", ["qwen2", "gpt_oss", "mixtral"])
 def test_dense_models(kind, device):
     assert logit_errors(Decoder(model_of(kind, device))).max() < 2e-5
@@ -142,10 +142,10 @@ def test_adapters_can_be_switched(device):
 def test_other_models_run_their_own_forward_pass_on_a_static_cache(kind, device, monkeypatch):
     model = model_of(kind, device, "nf4")
     assert takes_static_cache(model)
-    assert not families.is_covered(model)
+    assert not families.family_of(model)
     if device == "cpu":  # where a static cache gains nothing, and so is not chosen
-        monkeypatch.setattr(generation, "is_covered", lambda _: True)
-        monkeypatch.setattr(generation, "transformer_of", StaticModel)
+        static = types.SimpleNamespace(transformer=lambda: StaticModel(model))
+        monkeypatch.setattr(generation, "family_of", lambda _: static)
     decoder = Decoder(model)
     for mask in (MASK, MASK.roll(1, 0)):
         assert logit_errors(decoder, mask=mask).max() < 2e-5
@@ -154,9 +154,9 @@ def test_other_models_run_their_own_forward_pass_on_a_static_cache(kind, device,
 
 def test_settings_that_the_fused_blocks_lack_are_not_covered():
     dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
-    assert families.is_covered(tiny_model("llama"))
+    assert families.family_of(tiny_model("llama"))
     for changes in ({"hidden_act": "gelu"}, {"rope_parameters": dynamic}, {"is_causal": False}):
-        assert not families.is_covered(tiny_model("llama", **changes))
+        assert not families.family_of(tiny_model("llama", **changes))
 
 
 def both_ways(model, **options):
@@ -212,7 +212,7 @@ def test_bad_arguments(device):
 
 
 def test_a_scratch_cache_holds_one_block_and_gives_the_same_logits(device):
-    engine, tokens = families.transformer_of(model_of("llama", device)), PROMPTS.to(device)
+    engine, tokens = families.family_of(model_of("llama", device)).transformer(), PROMPTS.to(device)
     caches = [engine.new_cache(*tokens.shape, scratch) for scratch in (False, True)]
     assert [len({states.data_ptr() for states in cache.states}) for cache in caches] == [2, 1]
     with torch.no_grad():

@@ -4,13 +4,13 @@ import pytest
 import qkit_modules
 import torch
 from qkit_modules import TrellisFormat
-from qkit_modules.hf.structure import plan_model
 from qkit_modules.hf.swap import packed_parts
 from qkit_modules.quantize.calibration import tokens as calibration
 from qkit_modules.quantize.calibration.hessians import ExpertHessians
 from qkit_modules.quantize.calibration.lockstep import blocks_in_turn
 from qkit_modules.quantize.job import Job, write_checkpoint
 from qkit_modules.quantize.passes.rounding import quantize_blocks
+from qkit_modules.quantize.plan import plan_model
 from qkit_modules.quantize.recipe import Recipe
 from tiny import ARCHITECTURES, rel, save_tiny, tiny_model, tiny_tokenizer, with_decoded_weights
 from torch import nn

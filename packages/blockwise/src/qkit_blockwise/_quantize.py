@@ -11,7 +11,8 @@ from ._coded import BLOCKSIZES_4BIT, SCHEMA, Coded
 from ._ops import OPS
 from ._quant_state import QuantState, coded
 from ._runtime.cards import widest_float
-from ._tables import SIZES, builtin, table_beside
+from ._table_op import table_beside
+from ._tables import SIZES, builtin
 
 STORAGE = (torch.uint8, torch.int8, torch.int16, torch.int32, *FLOATS)
 

@@ -6,9 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._checks import check_choice
-from ._ops import OPS
-
 _NF4_NEGATIVE = [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036]
 _NF4_POSITIVE = [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
 _FP4_TWELFTHS = [0, 0.0625, 8, 12, 4, 6, 2, 3]
@@ -40,20 +37,6 @@ def builtin(kind: str, device: torch.device) -> Tensor:
     return torch.from_numpy(values).to(device)
 
 
-def _run_table(_: object, like: Tensor, kind: str) -> Tensor:
-    """A new copy of a table on the device of `like`. As an op it can stand in compiled and captured graphs."""
-    check_choice("kind", kind, SIZES)
-    return builtin(kind, like.device).clone()
-
-
-table_beside = OPS.define(
-    "table",
-    "(Tensor like, str kind) -> Tensor",
-    lambda like, kind: like.new_empty(SIZES[kind], dtype=torch.float32),
-    run=_run_table,
-)
-
-
 def ranking(table: Tensor) -> tuple[Tensor, Tensor]:
     """The midpoints between a table's values in ascending order, and the code at each position between them."""
     values, order = table.sort(stable=True)
@@ -73,16 +56,3 @@ def buckets(keys: np.ndarray, key_bits: int, shift: int, below: int = 0) -> Tens
     entries = (below + np.searchsorted(homes, every) - every) << shift
     entries[homes] += ~keys & (1 << shift) - 1
     return torch.from_numpy(entries.astype(np.int32))
-
-
-def create_dynamic_map(signed: bool = True, max_exponent_bits: int = 7, total_bits: int = 8) -> Tensor:
-    """The dynamic 8-bit table: 256 ascending float32 values in [-1, 1], or in [0, 1] if not `signed`."""
-    check_choice("max_exponent_bits", max_exponent_bits, (7,))
-    check_choice("total_bits", total_bits, (8,))
-    return table_beside(torch.empty(0), "signed" if signed else "unsigned")
-
-
-def get_4bit_type(typename: str, device: torch.device | str | None = None) -> Tensor:
-    """The 16 float32 values of "nf4" or "fp4", by code."""
-    check_choice("typename", typename, ("nf4", "fp4"))
-    return table_beside(torch.empty(0, device=device), typename)

@@ -20,7 +20,7 @@ from ._quantize import (
     quantize_fp4,
     quantize_nf4,
 )
-from ._tables import create_dynamic_map, get_4bit_type
+from ._table_op import create_dynamic_map, get_4bit_type
 from ._update import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
 __all__ = [

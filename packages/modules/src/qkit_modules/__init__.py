@@ -10,6 +10,7 @@ import torch
 
 from . import _on_import
 from ._runtime.warning import SlowPathWarning
+from .checkpoints import foreign  # noqa: F401 (it registers the containers)
 from .formats import Gate, QuantizedWeight, Rows, WeightFormat
 from .formats.four_bit import FP4Format, NF4Format
 from .formats.int8 import Int8Format
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from .generation.decoder import Decoder
+    from .integrations.transformers.api import quantize_model
     from .integrations.transformers.quantizer import QkitConfig
-    from .quantize.in_memory import quantize_model
 
 __all__ = [
     "Decoder",
@@ -51,7 +52,7 @@ __all__ = [
 _NEED_TRANSFORMERS = {
     "Decoder": ".generation.decoder",
     "QkitConfig": ".integrations.transformers.quantizer",
-    "quantize_model": ".quantize.in_memory",
+    "quantize_model": ".integrations.transformers.api",
 }
 _on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.integrations.transformers.quantizer")
 _on_import.follow("peft", with_module=f"{__name__}.integrations.peft.patches")
@@ -84,6 +85,6 @@ def load(
     Raises:
         ValueError: The model cannot be found, or its tensors disagree with its config.
     """
-    from .checkpoints.loading import load_model
+    from .integrations.transformers import api
 
-    return load_model(os.fspath(path_or_id), device, dtype, trust_remote_code)
+    return api.load(os.fspath(path_or_id), device, dtype, trust_remote_code)

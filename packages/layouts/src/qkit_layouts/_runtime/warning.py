@@ -8,7 +8,8 @@ class SlowPathWarning(UserWarning):
     """An operation cannot use its fastest kernel. In every package, the message starts with "qkit slow path"."""
 
 
-@functools.cache
-def warn_slow(reason: str) -> None:
-    """Each reason is given once in a process."""
-    warnings.warn(f"qkit slow path: {reason}", SlowPathWarning, stacklevel=2)
+def warn_slow_again(reason: str, stacklevel: int = 2) -> None:
+    warnings.warn(f"qkit slow path: {reason}", SlowPathWarning, stacklevel=stacklevel)
+
+
+warn_slow = functools.cache(warn_slow_again)  # gives each reason once in a process

@@ -13,9 +13,10 @@ from transformers.pytorch_utils import Conv1D
 from ..hf.experts import is_experts
 from ..hf.folder import is_quantized, model_folder, read_config, read_tokenizer
 from ..hf.structure import is_linear
-from ..hf.swap import packed_parts
+from ..hf.swap import packed_formats, packed_parts
 from ..hf.tensor_files import write_weights
-from . import writing as checkpoint
+from . import writing
+from .foreign.format_hooks import Foreign
 from .loading import open_model
 
 
@@ -25,10 +26,10 @@ class _Export:
             raise ValueError(f"model {str(folder)!r} must be quantized to be exported, and is dense")
         self.opened = open_model(folder, config, None, trust_remote_code)
         self.parts, self.dtype = packed_parts(self.opened.model), self.opened.model.dtype
-        self.formats = {name: module.parts[part].format for name, (module, part) in self.parts.items()}
+        self.formats = packed_formats(self.opened.model)
         with torch.device("meta"):
             config = copy.deepcopy(self.opened.model.config)
-            self.plain = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+            self.dense_model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
 
     def _owner(self, name: str) -> str:
         return name.rpartition(".")[0] if self.parts[name][1] else name
@@ -40,29 +41,29 @@ class _Export:
         return {key: stored[full] for key, full in keys.items()}
 
     def packed(self, name: str) -> dict[str, Tensor] | None:
-        form = self.formats[name]
-        if form.export_config(self.plain.config.model_type, []) is None:
+        format = self.formats[name]
+        if Foreign().config(format, self.dense_model.config.model_type, []) is None:
             return None
-        return form.export(name, self._tensors(name), stacked=bool(self.parts[name][1]))
+        return Foreign().write(format, name, self._tensors(name), stacked=bool(self.parts[name][1]))
 
     def dense_key(self, name: str) -> str:
         return name if self.parts[name][1] else f"{name}.weight"
 
     def decoded(self, name: str) -> dict[str, Tensor]:
-        dense: Any = self.plain.get_submodule(self._owner(name))
+        dense: Any = self.dense_model.get_submodule(self._owner(name))
         weight = self.formats[name].dequantize(self._tensors(name)).to(self.dtype)
         transposed = dense.is_transposed if is_experts(dense) else isinstance(dense, Conv1D)
         return {self.dense_key(name): weight.mT if transposed else weight}
 
     def quantization_config(self, kept: Mapping[str, Any]) -> dict[str, Any]:
-        others = [name for name, module in self.plain.named_modules() if is_linear(module) and name not in kept]
-        configs = [self.formats[name].export_config(self.plain.config.model_type, others) for name in kept]
+        others = [name for name, module in self.dense_model.named_modules() if is_linear(module) and name not in kept]
+        configs = [Foreign().config(self.formats[name], self.dense_model.config.model_type, others) for name in kept]
         halves = [name for name, (_, part) in self.parts.items() if part and name not in kept]
         if any(self.parts[name][1] for name in kept):  # transformers packs all of a model's experts or none
             halves += [name for name, module in self.opened.model.named_modules() if is_experts(module)]
             configs += [None] if halves else []
         if not configs or configs[0] is None or any(config != configs[0] for config in configs):
-            formats = " and ".join(dict.fromkeys(form.name for form in self.formats.values()))
+            formats = " and ".join(dict.fromkeys(format.name for format in self.formats.values()))
             raise ValueError(f"transformers has no packed form for this model in {formats}: export it with --dense")
         return configs[0]
 
@@ -74,9 +75,9 @@ def export_model(
     output, folder = output.expanduser().resolve(), model_folder(path_or_id, trust_remote_code)
     if output == folder.resolve():
         raise ValueError(f"output must not be the model's own folder, got {output}")
-    checkpoint.check_destination(output, overwrite)
+    writing.check_destination(output, overwrite)
     job = _Export(folder, trust_remote_code)
-    opened, plain = job.opened, job.plain.state_dict()
+    opened, dense_state = job.opened, job.dense_model.state_dict()
     kept = {
         name: {key: tensor.to("meta") for key, tensor in tensors.items()}
         for name in job.parts
@@ -84,9 +85,11 @@ def export_model(
     }
     quantization = None if dense else job.quantization_config(kept)
     decoded = [name for name in job.parts if name not in kept]
-    others = [name for name in dict.fromkeys(opened.sources.values()) if name in plain and name not in opened.packed]
+    others = [
+        name for name in dict.fromkeys(opened.sources.values()) if name in dense_state and name not in opened.packed
+    ]
     shapes = {name: opened.stored.shapes[name] for name in others}
-    shapes |= {key: plain[key].to(job.dtype) for key in map(job.dense_key, decoded)}
+    shapes |= {key: dense_state[key].to(job.dtype) for key in map(job.dense_key, decoded)}
     shapes |= {key: tensor for tensors in kept.values() for key, tensor in tensors.items()}
     has_tokenizer = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
     tokenizer = read_tokenizer(folder, trust_remote_code) if has_tokenizer else None
@@ -97,8 +100,8 @@ def export_model(
         yield from map(job.decoded, decoded)
 
     def write(draft: Path) -> None:
-        checkpoint.write_settings(draft, opened.model, tokenizer, quantization)
+        writing.write_settings(draft, opened.model, tokenizer, quantization)
         write_weights(draft, shapes, batches())
 
-    checkpoint.save(output, write, {}, overwrite)
+    writing.save(output, write, {}, overwrite)
     return len(kept), len(decoded)

@@ -35,10 +35,12 @@ def inspect_model(path_or_id: str, trust_remote_code: bool) -> dict[str, Layer]:
         name, tensor = key.removesuffix(".weight"), shapes[source]
         if name in parts:
             (module, part), result = parts[name], results.get(name, {})
-            form, attributes = module.parts[part]
-            shape = [len(tensor), *form.shape] if part else list(form.shape)
+            format, attributes = module.parts[part]
+            shape = [len(tensor), *format.shape] if part else list(format.shape)
             size = sum(shapes[f"{key.rpartition('.')[0]}.{each}"].nbytes for each in attributes.values())
-            layers[name] = Layer(shape, form.name, 8 * size / math.prod(shape), result.get("error"), result.get("note"))
+            layers[name] = Layer(
+                shape, format.name, 8 * size / math.prod(shape), result.get("error"), result.get("note")
+            )
         elif key not in opened.packed and sum(size > 1 for size in tensor.shape) > 1 and not key.endswith("bias"):
             kind, note = str(tensor.dtype).removeprefix("torch."), None if key == source else f"tied to {source}"
             layers[name] = Layer(list(tensor.shape), kind, 8.0 * tensor.itemsize, None, note or reasons.get(name))

@@ -1,4 +1,4 @@
-"""The checkpoint format: what its config says, and writing it whole or not at all. docs/checkpoints.md describes it."""
+"""Writes a checkpoint's folder whole, or not at all."""
 
 import copy
 import json
@@ -11,32 +11,9 @@ from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
-from ..formats import WeightFormat, format_named
+from .. import _compat
 
-METHOD, VERSION = "qkit", 2
 REPORT = "qkit_report.json"
-
-
-def describe(formats: Mapping[str, WeightFormat]) -> dict[str, Any]:
-    """The `quantization_config` of a model with these quantized layers."""
-    groups: dict[WeightFormat, list[str]] = {}
-    for name, form in formats.items():
-        groups.setdefault(form, []).append(name)
-    listed = [{"format": form.name, "settings": form.to_dict(), "layers": names} for form, names in groups.items()]
-    return {"quant_method": METHOD, "format_version": VERSION, "groups": listed}
-
-
-def formats_in(description: Mapping[str, Any]) -> dict[str, WeightFormat]:
-    """Each quantized layer's format, from a `quantization_config`."""
-    if (version := description.get("format_version")) not in range(1, VERSION + 1):
-        raise ValueError(f"format_version must be from 1 to {VERSION}, got {version!r}: a newer qkit may read it")
-    formats: dict[str, WeightFormat] = {}
-    try:
-        for group in description["groups"]:
-            formats |= dict.fromkeys(group["layers"], format_named(group["format"]).from_dict(group["settings"]))
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"its quantization_config is malformed ({type(error).__name__}: {error})") from error
-    return formats
 
 
 def _contents(folder: Path) -> set[str]:
@@ -75,7 +52,7 @@ def write_settings(folder: Path, model: Any, tokenizer: Any, quantization: Mappi
         vars(config).pop(name, None)
     if quantization is not None:
         config.quantization_config = quantization
-    if model._auto_class is not None:  # the model's class came with its folder
+    if _compat.brings_its_code(model):
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     # Not `save_pretrained`, which refuses harmless settings that many published models have.

@@ -121,10 +121,10 @@ def evaluate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Measure a model's perplexity on a text, in float32."""
-    from ..checkpoints.loading import load_model
     from ..evaluation import perplexity as evaluation
     from ..generation.sampling import context_length
     from ..hf.text import read_tokens
+    from ..integrations.transformers.api import load
 
     _quiet_libraries()
     _check_range("windows", windows, 1)
@@ -134,7 +134,7 @@ def evaluate(
     if reference is not None and _tokenizer(reference, trust_remote_code).get_vocab() != tokenizer.get_vocab():
         raise ValueError(f"reference must have the same tokenizer as the model, but {reference!r} has another")
     names = [model] if reference is None else [model, reference]
-    models = [load_model(name, _device(device), torch.float32, trust_remote_code) for name in names]
+    models = [load(name, _device(device), torch.float32, trust_remote_code) for name in names]
     length = min(window_length, *(context_length(each.config) for each in models))
     parts = [part for part in tokens[: windows * length].split(length) if len(part) > 1]
     with progress_display() as progress:
@@ -164,8 +164,8 @@ def generate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Print a model's answer to a prompt."""
-    from ..checkpoints.loading import load_model
     from ..generation.sampling import reply
+    from ..integrations.transformers.api import load
     from ..quantize.job import PROMPT
 
     _quiet_libraries()
@@ -175,7 +175,7 @@ def generate(
     given = [each for each in (prompt, prompt_option) if each is not None] or [PROMPT]
     if len(given) > 1:
         raise ValueError(f"give the prompt once, got {prompt!r} and --prompt {prompt_option!r}")
-    loaded = load_model(model, _device(device), None, trust_remote_code)
+    loaded = load(model, _device(device), None, trust_remote_code)
     torch.manual_seed(seed)
     print(reply(loaded, _tokenizer(model, trust_remote_code), given[0], max_new_tokens, temperature, chat=not raw))
 

@@ -32,7 +32,7 @@ def what_was_written(job: Job, written: Written) -> str:
     bits = 8 * sum(layer["bytes"] for layer in layers) / sum(layer["weights"] for layer in layers)
     notes = {name: layer["note"] for name, layer in written.layers.items() if layer["note"]}
     notes |= dict.fromkeys(written.unused, "not part of the language model, so left out, which the size above includes")
-    settings = [" and ".join(dict.fromkeys(form.name for form in written.formats.values()))]
+    settings = [" and ".join(dict.fromkeys(format.name for format in written.formats.values()))]
     settings += [] if recipe.layers else [f"{recipe.bits or format_named(recipe.format).usual_bits:g} bits"]
     settings += [f"effort {recipe.effort}"] if written.calibration_tokens else []
     used = f"{written.calibration_tokens:,} tokens, {_origin(job)}" if written.calibration_tokens else "none needed"

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._runtime.warning import warn_slow_again
+
 _TRIES = 2  # a first call may wait for the GPU only to set something up
 
 
@@ -55,7 +57,5 @@ class Replayed:
                 result = self.step(source)
             self.captured = graph, source, result
         elif self.tries == _TRIES:
-            warnings.warn(
-                "this model's step waits for the GPU, so it generates slowly, without a CUDA graph", stacklevel=2
-            )
+            warn_slow_again("this model's step waits for the GPU, so it generates without a CUDA graph")
         return y

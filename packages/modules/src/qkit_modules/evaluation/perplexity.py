@@ -1,7 +1,7 @@
 """Perplexity, and divergence from another model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..generation.sampling import check_tokens
-from ..quantize.calibration.tokens import Progress
 
 _POSITIONS = 256  # softmaxes are taken this many at a time, since each is as wide as the vocabulary
 
@@ -25,7 +24,9 @@ class Evaluation:
 
 
 @torch.no_grad()
-def evaluate(model: Any, reference: Any | None, windows: Sequence[Tensor], progress: Progress) -> Evaluation:
+def evaluate(
+    model: Any, reference: Any | None, windows: Sequence[Tensor], progress: Callable[[str, int, int], None]
+) -> Evaluation:
     """Runs each window alone and scores all its tokens but the first."""
     models = [model] if reference is None else [model, reference]
     losses, kl = [0.0] * len(models), 0.0

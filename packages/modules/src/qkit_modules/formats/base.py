@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -86,14 +86,27 @@ class WeightFormat(ABC):
             FORMATS[cls.name] = cls
 
     @property
-    @abstractmethod
     def shape(self) -> tuple[int, int]:
-        """(out_features, in_features)."""
+        """(out_features, in_features). This and the next three suit a dataclass that starts with those two fields."""
+        return self.out_features, self.in_features  # type: ignore[attr-defined]
 
     @classmethod
-    @abstractmethod
     def plan(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
         """The format that a matrix of this shape would get. Raises ValueError for settings it does not have."""
+        if bits != cls.usual_bits:
+            raise ValueError(f"bits must be {cls.usual_bits:g} for format {cls.name!r}, got {bits:g}")
+        if effort not in EFFORTS:
+            raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
+        return cls(*shape)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings, as a JSON object for the checkpoint's config."""
+        return asdict(self)  # type: ignore[call-overload]
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. Raises ValueError or TypeError for anything else."""
+        return cls(**data)
 
     @abstractmethod
     def quantize(self, weight: Tensor, hessian: Tensor | None, seed: int = 0) -> QuantizedWeight:
@@ -120,15 +133,6 @@ class WeightFormat(ABC):
     @abstractmethod
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """W in float32; or, given a stack's tensors, [experts, out, in]."""
-
-    @abstractmethod
-    def to_dict(self) -> dict[str, Any]:
-        """A JSON object for the checkpoint's config."""
-
-    @classmethod
-    @abstractmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. Raises ValueError or TypeError for anything else."""
 
     @property
     def nbytes(self) -> int:
@@ -180,32 +184,11 @@ class WeightFormat(ABC):
 
     # For other libraries' checkpoints.
 
-    @classmethod
-    def adopt(cls, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
-        """If this config.json is of a library that stores this format, takes each packed layer out of `tensors`."""
-        return {}
-
-    def export_config(self, model_type: str, dense_layers: Sequence[str]) -> dict[str, Any] | None:
-        """The `quantization_config` under which plain transformers reads this format, if there is one."""
-        return None
-
-    def export(self, name: str, tensors: Mapping[str, Tensor], stacked: bool) -> dict[str, Tensor] | None:
-        """That checkpoint's tensors for the layer `name`, or None if it has no such layers."""
-        return None
-
     def rounded(self, tensors: dict[str, Tensor], weight: Tensor) -> QuantizedWeight:
         """The result for a format that rounds each weight alone."""
         dense = weight.detach().float()
         error = self.dequantize(tensors).sub_(dense).norm() / dense.norm().clamp(min=1e-30)
         return QuantizedWeight(self, tensors, error.item() ** 2)
-
-
-def check_settings(form: type[WeightFormat], bits: float, effort: str) -> None:
-    """For a format with one bit width."""
-    if bits != form.usual_bits:
-        raise ValueError(f"bits must be {form.usual_bits:g} for format {form.name!r}, got {bits:g}")
-    if effort not in EFFORTS:
-        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
 
 
 def check_sizes(**sizes: object) -> None:
@@ -235,8 +218,3 @@ def taller(format: Any, others: Sequence[Any], step: int, *keys: str) -> tuple[W
     rows = [each.shape[0] for each in (format, *others)]
     alike = all(type(each) is type(format) and replace(each, out_features=rows[0]) == format for each in others)
     return (replace(format, out_features=sum(rows)), keys) if alike and not any(n % step for n in rows) else None
-
-
-def take(tensors: dict[str, Tensor], prefix: str, keys: Sequence[str]) -> dict[str, Tensor]:
-    """Removes the tensors that exist of `prefix` + each key, and returns them by key."""
-    return {key: tensors.pop(prefix + key) for key in keys if prefix + key in tensors}

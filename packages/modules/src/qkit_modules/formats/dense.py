@@ -1,8 +1,8 @@
 """Weights as they are, for experts that are not quantized. It has no name, so no checkpoint or command has it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -33,10 +33,6 @@ class DenseFormat(WeightFormat):
     out_features: int
     in_features: int
     usual_bits, calibrates, stacks = 16, False, True
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
 
     @classmethod
     def plan(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
@@ -86,10 +82,3 @@ class DenseFormat(WeightFormat):
     def split(self, axis: Axis, parts: int) -> Split:
         part = type(self)(*part_shape(self.shape, axis, parts))
         return Split(self, part, {"weight": Cut(1 if axis == "inputs" else 0)})
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**data)

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from qkit_blockwise import QuantState, dequantize_4bit, grouped_matmul_4bit, matmul_4bit, quantize_4bit
 from torch import Tensor
 
-from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take, taller
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_sizes, part_shape, taller
 from .grouped import Rows
 
-_NESTED_BLOCK = 256
-_STATE_KEYS = "absmax", "quant_map", "nested_absmax", "nested_quant_map"
+NESTED_BLOCK = 256
+STATE_KEYS = "absmax", "quant_map", "nested_absmax", "nested_quant_map"
 
 
 @dataclass(frozen=True)
@@ -24,27 +24,18 @@ class FourBitFormat(WeightFormat):
     in_features: int
     blocksize: int = 64
     nested: bool = False
-    calibrates, stacks, frozen = False, True, (*_STATE_KEYS, "nested_offset")
+    calibrates, stacks, frozen = False, True, (*STATE_KEYS, "nested_offset")
 
     def __post_init__(self) -> None:
         check_sizes(out_features=self.out_features, in_features=self.in_features, blocksize=self.blocksize)
         if self.blocksize not in [32 << i for i in range(8)]:
             raise ValueError(f"blocksize must be a power of two from 32 to 4096, got {self.blocksize}")
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
-
-    @classmethod
-    def plan(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
-        check_settings(cls, bits, effort)
-        return cls(*shape)
-
     def quantize(self, weight: Tensor, hessian: Tensor | None, seed: int = 0) -> QuantizedWeight:
         packed, state = quantize_4bit(weight.detach(), None, None, self.blocksize, self.nested, self.name)
         if weight.dim() == 3:  # one run of codes for the whole stack, whose first axis tells the number of experts
             packed = packed.view(len(weight), -1, 1)
-        return self.rounded(_tensors(packed, state), weight)
+        return self.rounded(tensors_of(packed, state), weight)
 
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
         self.stored_stack(len(weights))
@@ -57,7 +48,7 @@ class FourBitFormat(WeightFormat):
         if self.nested:
             codes["absmax"] = floats.pop("absmax")
             floats |= {
-                "nested_absmax": (-(-blocks // _NESTED_BLOCK),),
+                "nested_absmax": (-(-blocks // NESTED_BLOCK),),
                 "nested_quant_map": (256,),
                 "nested_offset": (1,),
             }
@@ -74,24 +65,25 @@ class FourBitFormat(WeightFormat):
             raise ValueError(f"an expert must have an even number of weights in {self.name}, got {list(self.shape)}")
         return self._stored(experts)
 
-    def _weight(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Tensor, QuantState]:
+    def quant_state(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Tensor, QuantState]:
+        """The codes and their state, as qkit-blockwise takes them."""
         packed = tensors["weight"]
         shape = (*packed.shape[:-2], *self.shape)
         state = QuantState(tensors["absmax"], shape, tensors["quant_map"], self.blocksize, self.name, dtype)
         if self.nested:
-            inner = tensors["nested_absmax"], None, tensors["nested_quant_map"], _NESTED_BLOCK, None, torch.float32
+            inner = tensors["nested_absmax"], None, tensors["nested_quant_map"], NESTED_BLOCK, None, torch.float32
             state.state2, state.offset = QuantState(*inner), tensors["nested_offset"][0]
         return (packed if packed.dim() == 2 else packed.flatten(0, 1)), state
 
     def matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Tensor:
-        return matmul_4bit(x, *self._weight(tensors, x.dtype), bias=bias)
+        return matmul_4bit(x, *self.quant_state(tensors, x.dtype), bias=bias)
 
     def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
-        weight = self._weight(tensors, x.dtype)
+        weight = self.quant_state(tensors, x.dtype)
         return grouped_matmul_4bit(x, *weight, rows.counts, gather=rows.gather, top_k=rows.top_k, bias=bias)
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        return dequantize_4bit(*self._weight(tensors, torch.float32))
+        return dequantize_4bit(*self.quant_state(tensors, torch.float32))
 
     def joined(self, others: Sequence[WeightFormat]) -> tuple[WeightFormat, Sequence[str]] | None:
         return (
@@ -109,7 +101,7 @@ class FourBitFormat(WeightFormat):
 
         def unnested(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
             codes = tensors["absmax"]
-            scales = tensors["nested_absmax"].repeat_interleave(_NESTED_BLOCK)[: len(codes)]
+            scales = tensors["nested_absmax"].repeat_interleave(NESTED_BLOCK)[: len(codes)]
             absmax = tensors["nested_quant_map"][codes.int()] * scales + tensors["nested_offset"]
             return {"weight": tensors["weight"], "absmax": absmax, "quant_map": tensors["quant_map"]}
 
@@ -117,46 +109,6 @@ class FourBitFormat(WeightFormat):
         cuts = dict.fromkeys(("weight", "absmax"), Cut(1, (out_features, -1)) if by_row else Cut(0))
         part = replace(self, out_features=out_features, in_features=in_features, nested=False)
         return Split(self, part, cuts, unnested if self.nested else dict)
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**data)
-
-    @classmethod
-    def adopt(cls, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
-        """The tensors name their format, so the config adds nothing."""
-        mark, found = f"quant_state.bitsandbytes__{cls.name}", {}
-        for prefix in [key.removesuffix(f"weight.{mark}") for key in tensors if key.endswith(f"weight.{mark}")]:
-            if prefix + "weight" not in tensors:
-                raise ValueError(f"{prefix}weight is missing")
-            packed = tensors.pop(prefix + "weight")
-            state = QuantState.from_dict(take(tensors, f"{prefix}weight.", (*_STATE_KEYS, mark)), packed.device)
-            if len(state.shape or ()) != 2 or (state.state2 and state.state2.blocksize != _NESTED_BLOCK):
-                raise ValueError(f"{prefix}weight must be a matrix whose nested blocks have 256 scales, got {state}")
-            assert state.shape is not None
-            form = cls(state.shape[0], state.shape[1], state.blocksize or 0, state.nested)
-            own = _tensors(packed.reshape(-1).view(torch.uint8)[:, None], state)
-            found[prefix.removesuffix(".")] = QuantizedWeight(form, own, math.nan)
-        return found
-
-    def export_config(self, model_type: str, dense_layers: Sequence[str]) -> dict[str, Any] | None:
-        return {
-            "quant_method": "bitsandbytes",
-            "load_in_4bit": True,
-            "bnb_4bit_quant_type": self.name,
-            "bnb_4bit_use_double_quant": self.nested,
-            "bnb_4bit_quant_storage": "uint8",
-            "llm_int8_skip_modules": list(dense_layers),
-        }
-
-    def export(self, name: str, tensors: Mapping[str, Tensor], stacked: bool) -> dict[str, Tensor] | None:
-        if stacked:
-            return None
-        packed, state = self._weight(tensors, torch.float32)
-        return {f"{name}.weight": packed} | {f"{name}.weight.{key}": t for key, t in state.as_dict(packed=True).items()}
 
 
 class NF4Format(FourBitFormat):
@@ -167,7 +119,7 @@ class FP4Format(FourBitFormat):
     name = "fp4"
 
 
-def _tensors(packed: Tensor, state: Any) -> dict[str, Tensor]:
+def tensors_of(packed: Tensor, state: Any) -> dict[str, Tensor]:
     tensors = {"weight": packed, "absmax": state.absmax, "quant_map": state.code.clone()}
     if state.nested:
         inner, offset = state.state2, state.offset.reshape(1)

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass
 
 import torch
 from qkit_blockwise import int8_linear, int8_vectorwise_quant
 from torch import Tensor
 
-from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take, taller
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_sizes, part_shape, taller
 
 
 @dataclass(frozen=True)
@@ -25,15 +24,6 @@ class Int8Format(WeightFormat):
         check_sizes(out_features=self.out_features, in_features=self.in_features)
         if not self.threshold >= 0:
             raise ValueError(f"threshold must be at least 0, got {self.threshold}")
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
-
-    @classmethod
-    def plan(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
-        check_settings(cls, bits, effort)
-        return cls(*shape)
 
     def encode(self, weight: Tensor) -> dict[str, Tensor]:
         codes, scales, _ = int8_vectorwise_quant(weight.detach().half())
@@ -65,34 +55,3 @@ class Int8Format(WeightFormat):
             raise ValueError(f"{type(self).__name__} cannot hold experts")
         cuts = {"weight": Cut(1, self.shape)} if axis == "inputs" else {"weight": Cut(0), "SCB": Cut(0)}
         return Split(self, part, cuts)
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**data)
-
-    @classmethod
-    def adopt(cls, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
-        settings, found = config.get("quantization_config") or {}, {}
-        if not settings.get("load_in_8bit"):
-            return {}
-        for prefix in [key.removesuffix("SCB") for key in tensors if key.rpartition(".")[2] == "SCB"]:
-            own = take(tensors, prefix, ("weight", "SCB", "weight_format"))
-            if (order := own.pop("weight_format", torch.tensor(0)).tolist()) != 0:
-                raise ValueError(f"{prefix}weight_format must be 0, which is row-major, got {order}")
-            if "weight" not in own or own["weight"].dim() != 2:
-                raise ValueError(f"{prefix}weight must be a matrix, and is missing or is not one")
-            form = cls(len(own["weight"]), own["weight"].shape[1], settings.get("llm_int8_threshold", 6.0))
-            own["weight"] = own["weight"].reshape(-1, 1)
-            found[prefix.removesuffix(".")] = QuantizedWeight(form, own, math.nan)
-        return found
-
-    def export_config(self, model_type: str, dense_layers: Sequence[str]) -> dict[str, Any] | None:
-        settings = {"llm_int8_threshold": float(self.threshold), "llm_int8_skip_modules": list(dense_layers)}
-        return {"quant_method": "bitsandbytes", "load_in_8bit": True, **settings}
-
-    def export(self, name: str, tensors: Mapping[str, Tensor], stacked: bool) -> dict[str, Tensor] | None:
-        weight, order = tensors["weight"].view(self.shape), torch.tensor(0, dtype=torch.uint8)
-        return {f"{name}.weight": weight, f"{name}.SCB": tensors["SCB"], f"{name}.weight_format": order}

@@ -1,9 +1,8 @@
 """MXFP4: on a GPU through qkit-layouts, and on a CPU through qkit-blockwise, as a 16-entry table with block scales."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from qkit_blockwise import QuantState, grouped_matmul_4bit, matmul_4bit
 from qkit_layouts import MXFP4Weight, dequantize_mx, grouped_mxfp4_matmul, mxfp4_matmul, quantize_mx
 from torch import Tensor
 
-from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_settings, check_sizes, part_shape, take, taller
+from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_sizes, part_shape, taller
 from .grouped import Gate, Rows
 
 _BLOCK = 32
@@ -37,17 +36,8 @@ class MXFP4Format(WeightFormat):
         check_sizes(out_features=self.out_features, in_features=self.in_features)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
-
-    @property
     def _blocks(self) -> int:
         return -(-self.in_features // _BLOCK)
-
-    @classmethod
-    def plan(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
-        check_settings(cls, bits, effort)
-        return cls(*shape)
 
     def _padded(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.in_features,):
@@ -126,32 +116,3 @@ class MXFP4Format(WeightFormat):
     def split(self, axis: Axis, parts: int) -> Split:
         part = type(self)(*part_shape(self.shape, axis, parts, (1, _BLOCK)))
         return Split(self, part, dict.fromkeys(("weight", "scales"), Cut(1 if axis == "inputs" else 0)))
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**data)
-
-    @classmethod
-    def adopt(cls, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
-        if (config.get("quantization_config") or {}).get("quant_method") != "mxfp4":
-            return {}
-        found = {}
-        for name in [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")]:
-            blocks = tensors.pop(f"{name}_blocks")
-            if blocks.dim() != 4:
-                raise ValueError(f"{name}_blocks must have shape [experts, out, blocks, 16], got {list(blocks.shape)}")
-            own = {"weight": blocks, **take(tensors, f"{name}_", ("scales",))}
-            found[name] = QuantizedWeight(cls(blocks.shape[1], _BLOCK * blocks.shape[2]), own, math.nan)
-        return found
-
-    def export_config(self, model_type: str, dense_layers: Sequence[str]) -> dict[str, Any] | None:
-        if model_type != "gpt_oss" or self.in_features % _BLOCK:
-            return None
-        return {"quant_method": "mxfp4", "modules_to_not_convert": list(dense_layers)}
-
-    def export(self, name: str, tensors: Mapping[str, Tensor], stacked: bool) -> dict[str, Tensor] | None:
-        tensors = self.as_stored(tensors)
-        return {f"{name}_blocks": tensors["weight"], f"{name}_scales": tensors["scales"]} if stacked else None

@@ -1,7 +1,6 @@
 """Trellis codes."""
 
 import functools
-import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +22,7 @@ from qkit_codebooks import (
 )
 from torch import Tensor
 
-from .base import Axis, Cut, Operands, QuantizedWeight, Split, WeightFormat, part_shape, take
+from .base import Axis, Cut, Operands, QuantizedWeight, Split, WeightFormat, part_shape
 from .grouped import Rows
 
 # Bits per weight -> (L by effort, V, decode mode), each with a table of 2^9 rows. From 5 bits on, the 2048 points that
@@ -33,8 +32,7 @@ CODES = {bits: (_L, 2 if bits <= 4 else 1, "lattice") for bits in range(1, 9)}
 _TABLE_BITS = 9
 # A short trellis forgets its past quickly: a first pass of 64 weights costs it under 0.5% in error.
 _SHORT_L, _SHORT_SEAM = 12, 64
-_OWN = "weight", "SU", "SV"  # what each expert of a stack has; the table is shared
-_QTIP_SHARDING = dict.fromkeys(("o", "down"), 1) | dict.fromkeys(("q", "k", "v", "gate", "up"), 2)
+_PER_EXPERT = "weight", "SU", "SV"  # what each expert of a stack has; the table is shared
 
 
 def _tensors(result: Any) -> dict[str, Tensor]:
@@ -75,7 +73,7 @@ class TrellisFormat(WeightFormat):
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
         results = quantize_matrices(weights, hessians, **self._search(seed))
         tensors = _tensors(results[0])
-        tensors |= {key: torch.stack([_tensors(each)[key] for each in results]) for key in _OWN}
+        tensors |= {key: torch.stack([_tensors(each)[key] for each in results]) for key in _PER_EXPERT}
         notes = Counter(each.note for each in results if each.note)
         note = "; ".join(f"for {count} of the experts {text}" for text, count in notes.items())
         error = statistics.fmean(each.proxy_error for each in results)
@@ -93,7 +91,7 @@ class TrellisFormat(WeightFormat):
         }
 
     def stored_stack(self, experts: int) -> dict[str, Tensor]:
-        return {key: t.new_empty(experts, *t.shape) if key in _OWN else t for key, t in self.stored().items()}
+        return {key: t.new_empty(experts, *t.shape) if key in _PER_EXPERT else t for key, t in self.stored().items()}
 
     def stored(self) -> dict[str, Tensor]:
         spec = self.spec
@@ -131,8 +129,10 @@ class TrellisFormat(WeightFormat):
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         if tensors["SU"].dim() == 2:
-            each = zip(*(tensors[key] for key in _OWN), strict=True)
-            return torch.stack([self.dequantize({**tensors, **dict(zip(_OWN, own, strict=True))}) for own in each])
+            each = zip(*(tensors[key] for key in _PER_EXPERT), strict=True)
+            return torch.stack(
+                [self.dequantize({**tensors, **dict(zip(_PER_EXPERT, own, strict=True))}) for own in each]
+            )
         rotated = rotated_matrix(tensors["weight"], tensors.get("tlut"), self.spec)
         return (tensors["SV"][:, None] * rotated * tensors["SU"]).float()
 
@@ -141,7 +141,7 @@ class TrellisFormat(WeightFormat):
         spec = self.spec
         out_features, in_features = part_shape(self.shape, axis, parts, (spec.td_x, spec.td_y))
         if axis == "experts":
-            return Split(self, self, dict.fromkeys(_OWN, Cut(0)))
+            return Split(self, self, dict.fromkeys(_PER_EXPERT, Cut(0)))
         rcp, dim, scales = (2, 0, "SV") if axis == "outputs" else (1, 1, "SU")
         if parts > 1 and (spec.rcp != rcp or spec.tp_rank % parts):
             spec = replace(spec, rcp=rcp, tp_rank=parts)
@@ -166,47 +166,3 @@ class TrellisFormat(WeightFormat):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         return cls(MatrixSpec.from_dict(data))
-
-    @classmethod
-    def adopt(cls, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
-        if (params := config.get("quip_params")) is None:
-            return {}
-        names = [key.removesuffix(".trellis") for key in tensors if key.endswith(".trellis")]
-        keys = "trellis", "tlut", "SU", "SV", "rcp", "tp_rank"
-        return {name: from_qtip(take(tensors, f"{name}.", keys), params, name) for name in names}
-
-
-def from_qtip(tensors: Mapping[str, Tensor], params: Mapping[str, Any], name: str | None) -> QuantizedWeight:
-    spec = _qtip_spec(tensors, params, name)
-    own = {"weight": tensors["trellis"].clone(), "SU": tensors["SU"].float(), "SV": tensors["SV"].float()}
-    if spec.code.has_table and "tlut" in tensors:
-        own["tlut"] = tensors["tlut"]
-    spec.check(own["weight"], own.get("tlut"))
-    return QuantizedWeight(TrellisFormat(spec), own, math.nan)
-
-
-def _qtip_spec(tensors: Mapping[str, Tensor], params: Mapping[str, Any], name: str | None) -> MatrixSpec:
-    for what, given, needed in (
-        ("tensors", tensors, ("trellis", "SU", "SV")),
-        ("quip_params", params, ("L", "K", "V", "decode_mode", "tlut_bits", "td_x", "td_y")),
-    ):
-        if missing := [key for key in needed if key not in given]:
-            raise ValueError(f"{what} must have {', '.join(needed)}, but lacks {', '.join(missing)}")
-    kind = params.get("codebook", "bitshift"), params.get("codebook_version", 0)
-    if kind != ("bitshift", 0):
-        raise ValueError(f"quip_params must name codebook 'bitshift' at version 0, got {kind[0]!r} at {kind[1]!r}")
-
-    K, tile = params["K"], (params["td_x"], params["td_y"])
-    other = params.get("K_v_proj")
-    if other and tensors["trellis"].shape[-1:] == ((tile[0] * tile[1] * other + 15) // 16,):
-        K = other  # only a v_proj has rows of this length
-    if "rcp" in tensors or not params.get("split_for_tp"):
-        rcp = int(tensors.get("rcp", 0))
-    elif (role := (name or "").rpartition(".")[2].removesuffix("_proj")) in _QTIP_SHARDING:
-        rcp = _QTIP_SHARDING[role]
-    else:
-        roles = ", ".join(f"{role}_proj" for role in _QTIP_SHARDING)
-        raise ValueError(f"name must end in one of {roles} when split_for_tp is set and rcp is missing, got {name!r}")
-    code = Code(params["L"], K, params["V"], params["decode_mode"], params["tlut_bits"])
-    shape = tensors["SV"].numel(), tensors["SU"].numel()
-    return MatrixSpec.for_qtip(code, *shape, *tile, rcp, int(tensors.get("tp_rank", 8)))

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
+from .. import _compat
+from .._runtime.warning import warn_slow_again
 from ..decoding import Replayed
-from .families.base import is_covered, transformer_of
+from .families.base import family_of
 from .static import CACHE_NAMES, StaticModel, takes_static_cache
 
 _PREFILL_ROWS = 8192  # tokens in one pass, which bounds the memory of a long prompt
@@ -90,10 +91,10 @@ class Decoder:
                 self._seen, self._engine, self._kept = [], None, None
                 if any(type(p) is not nn.Parameter or p.device != model.device for p in model.parameters()):
                     raise _DeclinedError("its weights are not plain tensors on one device")
-                if not is_covered(model) and not (on_gpu and takes_static_cache(model)):
+                if not (family := family_of(model)) and not (on_gpu and takes_static_cache(model)):
                     raise _DeclinedError(f"{type(model).__name__} has no static cache")
                 with torch.no_grad():
-                    self._engine = transformer_of(model) if is_covered(model) else StaticModel(model)
+                    self._engine = family.transformer() if family else StaticModel(model)
                 self._seen = _fingerprint(model)
             if hasattr(model, "peft_config"):  # which adapters are on is Python's state, and a graph would keep it
                 self._kept = None
@@ -110,7 +111,7 @@ class Decoder:
                 return self._generate(model, inputs, dict(options))
         except _DeclinedError as reason:
             if self.model.device.type == "cuda":
-                warnings.warn(f"generating with transformers' slower loop, since {reason}", stacklevel=2)
+                warn_slow_again(f"generating with transformers' own loop, since {reason}", stacklevel=3)
         return self.model.generate(inputs, **options)
 
     def _generate(self, model: Any, inputs: Tensor | None, options: dict[str, Any]) -> Tensor:
@@ -143,11 +144,12 @@ class Decoder:
         self, tokens: Tensor, padding: Tensor, processors: Any, rules: Any, config: Any, streamer: Any
     ) -> Tensor:
         logits, step = self._start(tokens, padding, config.max_length - 1)
-        running, pads = tokens.new_ones(len(tokens), dtype=torch.bool), any(hasattr(r, "eos_token_id") for r in rules)
+        running = tokens.new_ones(len(tokens), dtype=torch.bool)
+        pad = _compat.pad_token(config) if len(tokens) > 1 and any(hasattr(r, "eos_token_id") for r in rules) else None
         while True:
             scores = processors(tokens, logits.to(torch.float32, copy=True))
             new = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
-            new = new.where(running, config._pad_token_tensor) if pads and len(tokens) > 1 else new
+            new = new if pad is None else new.where(running, pad)
             tokens = torch.cat([tokens, new[:, None]], 1)
             running &= ~rules(tokens, None)
             # A graph is queued before the host waits to see whether it is needed, so that the GPU never idles.

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
+from .. import _compat
+
 CACHE_NAMES = "cache", "past_key_values"  # the argument, in later and earlier releases of transformers
 
 
@@ -24,8 +26,7 @@ def _layers(model: Any) -> list[Any]:
 def takes_static_cache(model: Any) -> bool:
     """transformers' own word for it, where every layer is plain attention."""
     return (
-        getattr(model, "_can_compile_fullgraph", False)
-        and model.config._attn_implementation in ("sdpa", "eager")
+        _compat.runs_in_a_graph(model)
         and _cache_name(model) is not None
         and all(type(layer) in (StaticLayer, StaticSlidingWindowLayer) for layer in _layers(model))
     )

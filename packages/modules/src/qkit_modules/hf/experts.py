@@ -29,7 +29,7 @@ def biases(module: Any) -> list[Any]:
     return [getattr(module, f"{name}_bias") if module.has_bias else None for name in stack_names(module)]
 
 
-def is_plain(module: Any) -> bool:
+def is_packable(module: Any) -> bool:
     """Whether it is two products round an activation, and no more."""
     known = {name + suffix for name in stack_names(module) for suffix in ("", "_bias" * module.has_bias)}
     return module.state_dict().keys() == known and not getattr(module, "has_post_expert_norm", False)

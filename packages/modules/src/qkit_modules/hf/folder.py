@@ -10,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
+from .. import _compat
+
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 
@@ -44,8 +46,8 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
                 f"{folder} needs its own Python code to run: allow that with --trust-remote-code"
             ) from error
         raise ValueError(f"cannot read {folder / 'config.json'}: {first_line(error)}") from error
-    if not trust_remote_code:  # these may name a kernel on the Hub, which transformers would fetch and run
-        config._attn_implementation = config._experts_implementation = None
+    if not trust_remote_code:
+        _compat.forget_hub_kernels(config)
     return config
 
 

@@ -1,5 +1,6 @@
 """Runs a model that holds only one decoder block's weights at a time."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,8 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.loading import Opened
+from .. import _compat
+from .opened import Opened
 
 
 def fits(size: int, device: torch.device) -> bool:
@@ -69,16 +71,20 @@ class Stream:
 
     def load(self, block: nn.Module) -> None:
         if block in self.names and block not in self.loaded:
-            with torch._C.DisableTorchFunction():  # so that a trial run does not take this for the model's doing
+            with _compat.part(_compat.WITHOUT_FUNCTION_MODES)():  # or a trial run would blame the model for this
                 if not self.hold:
                     self.release()
                 self._read(self.names[block])
             self.loaded.append(block)
 
-    def load_all(self) -> None:
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """Holds every block."""
         self.hold = True
         for block in self.names:
             self.load(block)
+        yield
+        self.release()
 
     def release(self) -> None:
         self.hold = False

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..formats import QuantizedWeight, WeightFormat
 from ..layers import PackedModule, attribute, linear_for
-from .experts import dense_stack, is_experts, is_plain, packed_experts, stack_names
+from .experts import dense_stack, is_experts, is_packable, packed_experts, stack_names
 from .structure import dense_weight, is_linear
 
 
@@ -14,7 +14,7 @@ def owner_of(modules: Mapping[str, Any], name: str) -> tuple[str, str]:
     if is_linear(modules.get(name)):
         return name, ""
     parent, _, stack = name.rpartition(".")
-    if is_experts(module := modules.get(parent)) and is_plain(module) and stack in stack_names(module):
+    if is_experts(module := modules.get(parent)) and is_packable(module) and stack in stack_names(module):
         return parent, stack
     raise ValueError(f"{name} is not a linear layer of this model, nor a stack of its experts")
 
@@ -57,12 +57,12 @@ def untie(config: Any) -> None:
 
 def swap_in_empty(model: Any, formats: Mapping[str, WeightFormat]) -> None:
     modules, packed = dict(model.named_modules()), {}
-    for name, form in formats.items():
+    for name, format in formats.items():
         owner, part = owner_of(modules, name)
-        if part and not form.stacks:
-            raise ValueError(f"{name} is a stack of experts, which format {form.name!r} cannot hold")
-        tensors = form.stored_stack(len(modules[owner].down_proj)) if part else form.stored()
-        packed[name] = QuantizedWeight(form, tensors, 0.0)
+        if part and not format.stacks:
+            raise ValueError(f"{name} is a stack of experts, which format {format.name!r} cannot hold")
+        tensors = format.stored_stack(len(modules[owner].down_proj)) if part else format.stored()
+        packed[name] = QuantizedWeight(format, tensors, 0.0)
     swap_in(model, packed)
 
 
@@ -74,3 +74,7 @@ def packed_parts(model: Any) -> dict[str, tuple[PackedModule, str]]:
         if isinstance(module, PackedModule)
         for part in module.parts
     }
+
+
+def packed_formats(model: Any) -> dict[str, WeightFormat]:
+    return {name: module.parts[part].format for name, (module, part) in packed_parts(model).items()}

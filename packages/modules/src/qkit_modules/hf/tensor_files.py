@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
-from .folder import INDEX, WEIGHTS
+from .folder import INDEX
 
 SHARD_BYTES = 5 * 10**9
 _KINDS = {
@@ -60,15 +61,14 @@ def write_files(
 
 def write_weights(folder: Path, shapes: Mapping[str, Tensor], batches: Iterable[Mapping[str, Tensor]]) -> None:
     """As one file, or as shards with an index."""
-    shards, size = [dict[str, Tensor]()], 0
-    for name in sorted(shapes):
-        if (size := size + shapes[name].nbytes) > SHARD_BYTES and shards[-1]:
-            shards.append({})
-            size = shapes[name].nbytes
-        shards[-1][name] = shapes[name]
-    names = [f"model-{i:05}-of-{len(shards):05}.safetensors" for i in range(1, len(shards) + 1)]
-    files = dict(zip(names if len(shards) > 1 else [WEIGHTS], shards, strict=True))
-    write_files({folder / name: shard for name, shard in files.items()}, batches)
-    if len(shards) > 1:
-        total, places = sum(t.nbytes for t in shapes.values()), {key: name for name in files for key in files[name]}
-        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=1))
+    split = split_state_dict_into_shards_factory(
+        dict(sorted(shapes.items())),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    shards = split.filename_to_tensors.items()
+    write_files({folder / file: {name: shapes[name] for name in names} for file, names in shards}, batches)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX).write_text(json.dumps(index, indent=1))

@@ -64,10 +64,10 @@ class Experts(PackedModule):
             raise ValueError(f"up and down must be stacks of as many matrices, got {[*up.shape]} and {[*down.shape]}")
 
         def packed(stack: Tensor) -> QuantizedWeight:
-            form = kind.plan((stack.shape[1], stack.shape[2]), kind.usual_bits if bits is None else bits, effort)
+            format = kind.plan((stack.shape[1], stack.shape[2]), kind.usual_bits if bits is None else bits, effort)
             if stack.is_meta:
-                return QuantizedWeight(form, form.stored_stack(len(stack)), 0.0)
-            return form.quantize_stack(stack.detach(), [None] * len(stack))
+                return QuantizedWeight(format, format.stored_stack(len(stack)), 0.0)
+            return format.quantize_stack(stack.detach(), [None] * len(stack))
 
         return cls(packed(up), packed(down), activation, up_bias, down_bias)
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..formats import WeightFormat
+from ..formats import QuantizedWeight, WeightFormat
 from ..formats.four_bit import FourBitFormat, FP4Format, NF4Format
 from ..formats.int8 import Int8Format
 from ..formats.mxfp4 import MXFP4Format
+from .bitsandbytes_keys import read_4bit, read_int8, write_layer
 from .linear import QuantizedLinear
 from .packed import autocast
 
@@ -33,40 +34,38 @@ class _RoundedLinear(QuantizedLinear):
         return layer
 
     def _exported(self) -> dict[str, Tensor]:
-        exported = self.format.export("", self.tensors(), False)
-        assert exported is not None
-        return exported
+        return write_layer(self.format, self.tensors())
+
+    def _imported(self, entries: dict[str, Tensor]) -> QuantizedWeight | None:
+        """Takes the packed weight out of this layer's entries of a state dict, if they have bitsandbytes' keys."""
+        return None
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.bnb_keys and not self.weight.is_meta:
             for name in self.tensors():
                 del destination[prefix + name]
-            destination.update({prefix + key[1:]: tensor for key, tensor in self._exported().items()})
+            destination.update({prefix + key: tensor for key, tensor in self._exported().items()})
 
-    def _translated(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _translated(self, entries: dict[str, Tensor]) -> dict[str, Tensor]:
         """This layer's entries of a state dict, with bitsandbytes' keys or a dense weight turned into its tensors."""
-        settings = {"load_in_8bit": "weight_format" in own, "llm_int8_threshold": getattr(self.format, "threshold", 0)}
-        for found in type(self.format).adopt({"quantization_config": settings}, own).values():
+        if found := self._imported(entries):
             if found.format != self.format:
                 raise ValueError(f"weight must be stored as {self.format}, got {found.format}")
-            return own | found.tensors
-        if (
-            (weight := own.get("weight")) is not None
-            and weight.is_floating_point()
-            and weight.shape == self.format.shape
-        ):
-            return own | (self.format.stored() if weight.is_meta else self.format.quantize(weight, None).tensors)
-        return own
+            return entries | found.tensors
+        weight = entries.get("weight")
+        if weight is not None and weight.is_floating_point() and weight.shape == self.format.shape:
+            return entries | (self.format.stored() if weight.is_meta else self.format.quantize(weight, None).tensors)
+        return entries
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        own = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        entries = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
         try:
-            own = self._translated(own)
+            entries = self._translated(entries)
         except (TypeError, ValueError) as error:
             rest[-1].append(f"{prefix}{error}")
             return
-        super()._load_from_state_dict({prefix + key: tensor for key, tensor in own.items()}, prefix, *rest)
+        super()._load_from_state_dict({prefix + key: tensor for key, tensor in entries.items()}, prefix, *rest)
 
 
 class MXFP4Linear(_RoundedLinear):
@@ -123,7 +122,10 @@ class Linear4bit(_RoundedLinear):
         return self.format.matmul(x.to(self.compute_dtype), self.tensors(), self.bias).to(x.dtype)
 
     def _exported(self) -> dict[str, Tensor]:
-        return super()._exported() | {".weight": self.weight.view(-1).view(self.quant_storage)[:, None]}
+        return super()._exported() | {"weight": self.weight.view(-1).view(self.quant_storage)[:, None]}
+
+    def _imported(self, entries: dict[str, Tensor]) -> QuantizedWeight | None:
+        return read_4bit(type(self.format), entries)
 
 
 class Linear8bitLt(_RoundedLinear):
@@ -160,10 +162,13 @@ class Linear8bitLt(_RoundedLinear):
     def tensors(self, part: str = "") -> dict[str, Tensor]:
         return self.format.encode(self.weight) if self.has_fp16_weights else super().tensors(part)
 
-    def _translated(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.has_fp16_weights and "SCB" in own:
+    def _imported(self, entries: dict[str, Tensor]) -> QuantizedWeight | None:
+        return read_int8(self.format.threshold, entries) if {"weight_format", "SCB"} <= entries.keys() else None
+
+    def _translated(self, entries: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.has_fp16_weights and "SCB" in entries:
             raise ValueError("weight is quantized, so the layer must have has_fp16_weights=False")
-        return own if self.has_fp16_weights else super()._translated(own)
+        return entries if self.has_fp16_weights else super()._translated(entries)
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x := autocast(x))

@@ -1,14 +1,16 @@
 """The trellis layer: its three modes, and QTIP's tensors."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from qkit_codebooks import rotated_matrix
+from qkit_codebooks import Code, MatrixSpec, rotated_matrix
 from torch import Tensor, nn
 
-from ..formats.trellis import TrellisFormat, from_qtip
+from ..formats import QuantizedWeight
+from ..formats.trellis import TrellisFormat
 from .linear import QuantizedLinear
 
 MODES = ("eval", "train-fixW", "train-recons")
@@ -98,6 +100,45 @@ class TrellisLinear(QuantizedLinear):
                 `rcp` was not saved, since the layer's role then decides its sharding.
             mode: See the class.
         """
-        packed = from_qtip(tensors, quip_params, name)
+        packed = packed_from_qtip(tensors, quip_params, name)
         assert isinstance(packed.format, TrellisFormat)
         return cls(packed.format, packed.tensors, tensors.get("bias"), mode)
+
+
+_QTIP_SHARDING = dict.fromkeys(("o", "down"), 1) | dict.fromkeys(("q", "k", "v", "gate", "up"), 2)
+
+
+def packed_from_qtip(tensors: Mapping[str, Tensor], params: Mapping[str, Any], name: str | None) -> QuantizedWeight:
+    spec = _qtip_spec(tensors, params, name)
+    own = {"weight": tensors["trellis"].clone(), "SU": tensors["SU"].float(), "SV": tensors["SV"].float()}
+    if spec.code.has_table and "tlut" in tensors:
+        own["tlut"] = tensors["tlut"]
+    spec.check(own["weight"], own.get("tlut"))
+    return QuantizedWeight(TrellisFormat(spec), own, math.nan)
+
+
+def _qtip_spec(tensors: Mapping[str, Tensor], params: Mapping[str, Any], name: str | None) -> MatrixSpec:
+    for what, given, needed in (
+        ("tensors", tensors, ("trellis", "SU", "SV")),
+        ("quip_params", params, ("L", "K", "V", "decode_mode", "tlut_bits", "td_x", "td_y")),
+    ):
+        if missing := [key for key in needed if key not in given]:
+            raise ValueError(f"{what} must have {', '.join(needed)}, but lacks {', '.join(missing)}")
+    kind = params.get("codebook", "bitshift"), params.get("codebook_version", 0)
+    if kind != ("bitshift", 0):
+        raise ValueError(f"quip_params must name codebook 'bitshift' at version 0, got {kind[0]!r} at {kind[1]!r}")
+
+    K, tile = params["K"], (params["td_x"], params["td_y"])
+    other = params.get("K_v_proj")
+    if other and tensors["trellis"].shape[-1:] == ((tile[0] * tile[1] * other + 15) // 16,):
+        K = other  # only a v_proj has rows of this length
+    if "rcp" in tensors or not params.get("split_for_tp"):
+        rcp = int(tensors.get("rcp", 0))
+    elif (role := (name or "").rpartition(".")[2].removesuffix("_proj")) in _QTIP_SHARDING:
+        rcp = _QTIP_SHARDING[role]
+    else:
+        roles = ", ".join(f"{role}_proj" for role in _QTIP_SHARDING)
+        raise ValueError(f"name must end in one of {roles} when split_for_tp is set and rcp is missing, got {name!r}")
+    code = Code(params["L"], K, params["V"], params["decode_mode"], params["tlut_bits"])
+    shape = tensors["SV"].numel(), tensors["SU"].numel()
+    return MatrixSpec.for_qtip(code, *shape, *tile, rcp, int(tensors.get("tp_rank", 8)))

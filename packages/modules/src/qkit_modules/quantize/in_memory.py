@@ -1,21 +1,23 @@
 """Quantizes a model that is already loaded."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoints.writing import describe
+from ..formats import WeightFormat
 from ..generation.sampling import check_tokens, context_length
 from ..hf.folder import is_quantized, model_folder, read_tokenizer
-from ..hf.structure import plan_model
 from ..hf.swap import swap_in
 from ..hf.text import read_tokens
-from ..integrations.transformers.quantizer import QkitConfig, mark_quantized
 from .calibration import tokens as tokens_from
-from .passes.state import Stages
+from .passes.order import run_passes
+from .passes.state import Run
+from .plan import plan_model
+from .recipe import Recipe
 from .work import InMemory
 
 
@@ -37,49 +39,32 @@ def _windows(model: Any, given: Any, tokenizer: Any, asked: int | None, effort: 
     return tokens_from.from_text(text, tokenizer, budget, context).used
 
 
-def quantize_model(
+def quantize_in_place(
     model: Any,
-    config: QkitConfig | None = None,
-    *,
+    recipe_for: Callable[[str], Recipe],
     calibration: str | os.PathLike[str] | Tensor | None = None,
     tokenizer: Any = None,
     calibration_tokens: int | None = None,
     seed: int = 0,
-) -> Any:
-    """Replaces a causal language model's layers and experts by packed ones, and returns the model.
-
-    If it fails or is interrupted, the model is unchanged.
-
-    Args:
-        config: By default, 4-bit trellis codes.
-        calibration: A text file, or token ids [windows, length]. By default the model samples its own text. Only
-            trellis codes use any.
-        tokenizer: By default, the one in the folder that the model came from.
-        calibration_tokens: How many tokens to take from the file, or to sample.
-    """
-    if not isinstance(config, QkitConfig | None):
-        raise TypeError(f"config must be a QkitConfig, got {type(config).__name__}")
+) -> dict[str, WeightFormat]:
+    """See `quantize_model`. `recipe_for` takes the effort that is usual on the model's device."""
     if is_quantized(model.config):
         raise ValueError("model is already quantized: start from the original")
     for name, tensor in model.named_parameters():
         if tensor.is_meta or not tensor.isfinite().all():
             raise ValueError(f"weights must be in memory and finite, but {name} is not: `qkit quantize` streams them")
-    recipe, training = (config or QkitConfig()).recipe(tokens_from.usual_effort(model.device)), model.training
+    recipe, training = recipe_for(tokens_from.usual_effort(model.device)), model.training
     try:
         plan = plan_model(model.eval(), recipe)
         arguments = model, calibration, tokenizer, calibration_tokens, recipe.effort, seed
         with torch.inference_mode(False):
-            stages = Stages(model, plan, recipe, _windows(*arguments) if plan.calibrates else None, seed, InMemory())
-            stages.spend_budgets()
-            if stages.thorough:
-                stages.measure_sensitivities()
-            stages.quantize()
-            if stages.thorough:
-                stages.recover()
-        packed = {name: weight for block in stages.blocks() for name, weight in block.items()}
+            run_passes(
+                run := Run(model, plan, recipe, _windows(*arguments) if plan.calibrates else None, seed, InMemory())
+            )
+        packed = {name: weight for block in run.blocks() for name, weight in block.items()}
         swap_in(model, packed)
-        for name, tensor in stages.norms().items():
+        for name, tensor in run.norms().items():
             model.get_parameter(name).detach().copy_(tensor)
     finally:
         model.train(training)
-    return mark_quantized(model, describe({name: weight.format for name, weight in packed.items()}))
+    return {name: weight.format for name, weight in packed.items()}

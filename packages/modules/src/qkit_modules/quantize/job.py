@@ -12,21 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoints import writing as checkpoint
-from ..checkpoints.loading import Opened, default_dtype, load_model, open_model
+from ..checkpoints import writing
+from ..checkpoints.description import describe
+from ..checkpoints.loading import default_dtype, load_model, open_model
 from ..evaluation.perplexity import Evaluation, evaluate
 from ..formats import WeightFormat
 from ..generation.sampling import check_tokens, context_length, reply
 from ..hf.folder import checked_device, is_quantized, model_folder, read_config, read_tokenizer, weight_files
+from ..hf.opened import Opened
 from ..hf.stream import Stream, fits
-from ..hf.structure import Plan, plan_model
 from ..hf.swap import state_of, untie
 from ..hf.tensor_files import write_weights
 from ..hf.text import read_tokens
 from .calibration import tokens as calibration
 from .calibration.tokens import Calibration, Progress
-from .passes.state import Stages
-from .ranks import joined
+from .passes.order import run_passes
+from .passes.state import Run
+from .plan import Plan, plan_model
+from .ranks import join_ranks
 from .recipe import Recipe, read_recipe
 from .work import OnFirstRank, Store, Work, work_for
 
@@ -61,7 +64,7 @@ class Written:
         layers: Each packed layer's `error`, `note`, `weights` and `bytes`.
         unused: The source's tensors that the language model lacks.
         held_out: Windows of tokens to judge it on; None if there was no text.
-        remarks: What the optional stages did, by a label for each.
+        remarks: What the optional passes did, by a label for each.
     """
 
     source: Path
@@ -111,33 +114,17 @@ def _settings(job: Job, recipe: Recipe, source: Path, text: Tensor | None, devic
 
 def _sampled(stream: Stream, store: Store, *arguments: Any) -> Calibration:
     if "tokens" not in store:
-        stream.hold = True
-        store.put("tokens", vars(calibration.from_model(stream.model, *arguments)))
-        stream.release()
+        with stream.whole():
+            store.put("tokens", vars(calibration.from_model(stream.model, *arguments)))
     return Calibration(**{name: tensor.clone() for name, tensor in store.get("tokens")[0].items()})
 
 
-def _quantize(stages: Stages, stream: Stream, whole: bool) -> bool:
-    """Returns whether recovery is to follow. A resumed job decides that as it did before, whatever memory is free."""
-    store, started = stages.store, any(f"block-{place}" in stages.store for place in range(len(stages.plan.blocks)))
-    tunes = stages.thorough and ("sensitivities" in store or (whole and not started))
-    if tunes or stages.plan.budgets:
-        stream.load_all()
-    stages.spend_budgets()
-    if tunes:
-        stages.measure_sensitivities()
-    stream.release()
-    stages.quantize()
-    stream.release()
-    return tunes
-
-
-def _write_weights(folder: Path, opened: Opened, stages: Stages) -> None:
+def _write_weights(folder: Path, opened: Opened, run: Run) -> None:
     """The packed and the tuned tensors from the work folder, and the others as the source stored them."""
 
     def new() -> Iterator[Mapping[str, Tensor]]:
-        yield from (state_of(stages.model, block) for block in stages.blocks())
-        yield {name: t.to(opened.stored.shapes[opened.sources[name]].dtype) for name, t in stages.norms().items()}
+        yield from (state_of(run.model, block) for block in run.blocks())
+        yield {name: t.to(opened.stored.shapes[opened.sources[name]].dtype) for name, t in run.norms().items()}
 
     shapes = {name: tensor.to("meta") for batch in new() for name, tensor in batch.items()}
     names: dict[str, str] = {}  # a tied tensor is stored once, under the first name that still has it
@@ -149,16 +136,16 @@ def _write_weights(folder: Path, opened: Opened, stages: Stages) -> None:
     write_weights(folder, shapes, itertools.chain(new(), old))
 
 
-def _summary(stages: Stages) -> tuple[dict[str, WeightFormat], dict[str, dict[str, Any]]]:
+def _summary(run: Run) -> tuple[dict[str, WeightFormat], dict[str, dict[str, Any]]]:
     formats, layers = {}, {}
-    for block in stages.blocks():
+    for block in run.blocks():
         for name, weight in block.items():
             size = sum(tensor.nbytes for tensor in (weight.tensors | weight.format.constants()).values())
             formats[name] = weight.format
             layers[name] = {
                 "error": weight.error,
                 "note": weight.note,
-                "weights": stages.plan.sizes[name],
+                "weights": run.plan.sizes[name],
                 "bytes": size,
             }
     return formats, layers
@@ -182,7 +169,7 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
     device, folder = checked_device(job.device), job.output.expanduser().resolve()
     recipe = _recipe(job, device)
     calibration.check_budget(job.calibration_tokens)
-    checkpoint.check_destination(folder, job.overwrite)
+    writing.check_destination(folder, job.overwrite)
 
     source = model_folder(job.model, job.trust_remote_code)
     config = read_config(source, job.trust_remote_code)
@@ -200,41 +187,46 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
     whole = fits(2 * stream.size, device)  # with the packed layers, their statistics, and a backward pass
     _check_room(job, plan, stream, whole)
 
+    ranks = join_ranks(device)
     with contextlib.ExitStack() as held:
-        with joined(device) as ranks:
-            if ranks.rank == 0:
-                settings = _settings(job, recipe, source, text, device)
-                work = held.enter_context(work_for(folder, settings, restart=job.overwrite))
-            else:
-                work, progress = Work(folder), lambda *_: None  # neither is used
-            store = OnFirstRank(work, ranks)
-            tokens = None if text is None else calibration.from_text(text, tokenizer, budget, context)
-            if tokens is None and plan.calibrates:
-                tokens = _sampled(stream, store, tokenizer, budget, context, job.seed, progress)
-            windows = None if tokens is None else tokens.used
-            stages = Stages(model, plan, recipe, windows, job.seed, store, progress, stream.load, ranks)
-            tunes = _quantize(stages, stream, all(ranks.gather(whole)))
+        if ranks.rank == 0:
+            settings = _settings(job, recipe, source, text, device)
+            work = held.enter_context(work_for(folder, settings, restart=job.overwrite))
+        else:
+            work, progress = Work(folder), lambda *_: None  # neither is used
+        store = OnFirstRank(work, ranks)
+        tokens = None if text is None else calibration.from_text(text, tokenizer, budget, context)
+        if tokens is None and plan.calibrates:
+            tokens = _sampled(stream, store, tokenizer, budget, context, job.seed, progress)
+        windows = None if tokens is None else tokens.used
+        run = Run(model, plan, recipe, windows, job.seed, store, progress, stream, ranks, all(ranks.gather(whole)))
+        run_passes(run)
+        stream.release()
         if ranks.rank != 0:
             return None
-        stages.store = work
-        if tunes:
-            stream.load_all()
-            stages.recover()
-            stream.release()
-        formats, layers = _summary(stages)
+        formats, layers = _summary(run)
         if model.get_output_embeddings() in plan.blocks:
             untie(model.config)
 
         def write(draft: Path) -> None:
-            checkpoint.write_settings(draft, model, tokenizer, checkpoint.describe(formats))
-            _write_weights(draft, opened, stages)
+            writing.write_settings(draft, model, tokenizer, describe(formats))
+            _write_weights(draft, opened, run)
 
-        checkpoint.save(folder, write, {"layers": layers, "dense": plan.dense}, job.overwrite, beside=work.folder)
-        remarks = stages.remarks()
+        writing.save(folder, write, {"layers": layers, "dense": plan.dense}, job.overwrite, beside=work.folder)
     used = tokens.used.numel() if tokens is not None and plan.calibrates else 0
     parameters, held_out = sum(p.numel() for p in model.parameters()), None if tokens is None else tokens.held_out
     return Written(
-        source, folder, recipe, formats, plan.dense, layers, opened.stored.unused, parameters, used, held_out, remarks
+        source,
+        folder,
+        recipe,
+        formats,
+        plan.dense,
+        layers,
+        opened.stored.unused,
+        parameters,
+        used,
+        held_out,
+        run.remarks,
     )
 
 

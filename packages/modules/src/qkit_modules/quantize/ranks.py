@@ -1,9 +1,8 @@
 """Spreads a job over the processes that `torchrun` starts. Without it, there is one rank and these do nothing."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ class Task(NamedTuple):
     run: Callable[[], QuantizedWeight]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Ranks:
     rank: int = 0
     count: int = 1
@@ -37,6 +36,12 @@ class Ranks:
         except RuntimeError as error:
             raise ConnectionError(f"another rank has stopped ({str(error).splitlines()[0]})") from error
         return values
+
+    def leave(self) -> None:
+        """From here on each rank is alone. It is not called after an error, when it could wait for the others."""
+        if self.joined:
+            dist.destroy_process_group()
+        self.joined = False
 
     def first(self, make: Callable[[], Any]) -> Any:
         """Only rank 0 calls `make`; all get the result."""
@@ -58,13 +63,10 @@ def own_device(name: str) -> str:
     return f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
 
 
-@contextlib.contextmanager
-def joined(device: torch.device) -> Iterator[Ranks]:
+def join_ranks(device: torch.device) -> Ranks:
     if not (dist.is_available() and dist.is_torchelastic_launched()):
-        yield Ranks()
-        return
+        return Ranks()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-    yield Ranks(dist.get_rank(), dist.get_world_size(), joined=True)
-    dist.destroy_process_group()  # not after an error, when it could wait for the others
+    return Ranks(dist.get_rank(), dist.get_world_size(), joined=True)

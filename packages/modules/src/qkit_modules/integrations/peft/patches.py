@@ -1,34 +1,21 @@
 """Makes PEFT's ordinary calls work on packed layers. It is imported as soon as PEFT has been.
 
-PEFT has no registry that outlives one config, so three of its functions are wrapped. On a model with no packed layer
-each only calls the original.
+On a model with no packed layer, each patch only calls the original.
 """
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import peft
 import torch
-from peft.tuners import tuners_utils
 from torch import nn
 
+from ... import _compat
 from ...layers import Experts, PackedModule, QuantizedLinear
 
-_OLDEST = (0, 22)
-_RECENT = tuple(map(int, peft.__version__.split(".")[:2])) >= _OLDEST
-
-
-def _wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces `owner.name` by the decorated function, which gets the original as its first argument."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
-
-    return replace
+_RECENT = tuple(map(int, peft.__version__.split(".")[:2])) >= _compat.OLDEST_PEFT
 
 
 def _packed_layers(model: nn.Module) -> dict[str, Any]:
@@ -60,7 +47,7 @@ def _looking_dense(model: nn.Module) -> Iterator[None]:
             model.set_submodule(name, module)
 
 
-def _check_targets(tuner: Any, config: Any, layers: Mapping[str, Any]) -> None:
+def _check_targets(tuner: Any, config: Any, is_target: Callable[[str], bool], layers: Mapping[str, Any]) -> None:
     """PEFT would pass over most of these, and train or load less than it was asked to."""
     from .lora import check_settings
 
@@ -75,7 +62,7 @@ def _check_targets(tuner: Any, config: Any, layers: Mapping[str, Any]) -> None:
                         f"target_modules and target_parameters must not reach {name}.{part}, which is packed: name "
                         "linear layers alone in target_modules, with their parent's name if need be, or 'all-linear'"
                     )
-        if tuner._check_target_module_exists(config, name):
+        if is_target(name):
             if not hasattr(module, "in_features"):
                 raise ValueError(f"target_modules must name linear layers, but {name} holds quantized experts")
             if isinstance(module, PackedModule) and not isinstance(module, QuantizedLinear):
@@ -86,50 +73,46 @@ def _check_targets(tuner: Any, config: Any, layers: Mapping[str, Any]) -> None:
             check_settings(config)
 
 
-@_wraps(tuners_utils.BaseTuner, "inject_adapter")
+@_compat.patches(_compat.PEFT_INJECT)
 def _inject(inject: Any, tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
     if not (layers := _packed_layers(model)):
         return inject(tuner, model, adapter_name, *args, **kwargs)
     if not _RECENT:
-        raise ImportError(f"peft must be 0.{_OLDEST[1]} or later for a quantized model, got {peft.__version__}")
+        raise ImportError(
+            f"peft must be 0.{_compat.OLDEST_PEFT[1]} or later for a quantized model, got {peft.__version__}"
+        )
     from .lora import LoraLinear
 
     config = tuner.peft_config[adapter_name]
     with _looking_dense(model):
-        tuners_utils._maybe_include_all_linear_layers(config, model)
-    conversion.convert_peft_config_for_transformers(resolved := copy.deepcopy(config), model, None)
-    _check_targets(tuner, resolved := tuner._prepare_adapter_config(resolved, tuner.get_model_config(model)), layers)
+        _compat.part(_compat.PEFT_ALL_LINEAR)(config, model)
+    resolved, is_target = _compat.resolved_peft_config(tuner, config, model)
+    _check_targets(tuner, resolved, is_target, layers)
 
     packed = {id(tensor) for module in layers.values() for tensor in module.parameters()}
     dtypes = (p.dtype for p in model.parameters() if p.is_floating_point() and id(p) not in packed)
-    custom = getattr(config, "_custom_modules", None)
     ours = functools.partial(LoraLinear, dtype=next(dtypes, torch.get_default_dtype()))
-    config._custom_modules = dict(custom or {})
-    config._custom_modules.setdefault(QuantizedLinear, ours)
-    try:
+    with _compat.custom_peft_layer(config, QuantizedLinear, ours):
         result = inject(tuner, model, adapter_name, *args, **kwargs)
-    finally:
-        config._custom_modules = custom
     if any(isinstance(module, Experts) for module in layers.values()):
         config.target_modules = resolved.target_modules  # PEFT shortens the names, until they reach the experts too
     return result
 
 
 if _RECENT:
-    from peft.utils import transformers_weight_conversion as conversion
 
-    @_wraps(conversion, "convert_peft_config_for_transformers")
+    @_compat.patches(_compat.PEFT_CONVERT)
     def _convert(convert: Any, peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """It takes any `up_proj` that is no nn.Linear for a part of the experts."""
         with _looking_dense(model):
             return convert(peft_config, model, *args, **kwargs)
 
-    @_wraps(tuners_utils.BaseTuner, "_unload_and_optionally_merge")
+    @_compat.patches(_compat.PEFT_UNLOAD)
     def _unload(unload: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         was_packed = bool(_packed_layers(tuner.model))
         model = unload(tuner, *args, **kwargs)
         if was_packed:
-            from ...hf.unpack import settle
+            from ..transformers.api import settle
 
             settle(model)
         return model

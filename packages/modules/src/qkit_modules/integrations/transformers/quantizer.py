@@ -11,13 +11,10 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...checkpoints.writing import METHOD, formats_in
+from ... import _compat
+from ...checkpoints.description import METHOD, describe, formats_in
 from ...layers import PackedModule
 from ...quantize.recipe import DEFAULT_FORMAT, Recipe
-
-# PEFT's `prepare_model_for_kbit_training` turns checkpointing on only for the methods that it knows. This flag, which
-# nothing else reads, gets that without bitsandbytes' cast to float32, on which the tuned kernels would not run.
-_KBIT_FLAG = "hqq_quantized"
 
 
 @register_quantization_config(METHOD)
@@ -72,8 +69,8 @@ class QkitQuantizer(HfQuantizer):
     quantization_config: QkitConfig
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        from ...checkpoints.loading import Opened
         from ...hf.folder import read_file
+        from ...hf.opened import Opened
         from ...hf.stored import Stored
         from ...hf.swap import swap_in_empty
 
@@ -93,20 +90,24 @@ class QkitQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not self.pre_quantized:
-            from ...quantize.in_memory import quantize_model
+            from ...quantize.in_memory import quantize_in_place
 
             del model.config.quantization_config
-            return quantize_model(model, self.quantization_config)
+            return mark_quantized(model, describe(quantize_in_place(model, self.quantization_config.recipe)))
         for module in model.modules():
             if isinstance(module, PackedModule):
                 module.arrange()
-        setattr(model, _KBIT_FLAG, True)
+        vars(model).update(_compat.QUANTIZED_MARKS)
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
-        from ...hf.unpack import dequantize
+        from ...hf.unpack import decode_layers
 
-        return dequantize(model, dtype or model.dtype)
+        if getattr(model, "peft_config", None):
+            raise ValueError("model must have no adapter: call merge_and_unload() or unload() first")
+        decode_layers(model, dtype := dtype or model.dtype)
+        mark_dense(model)
+        return model if dtype == model.dtype else model.to(dtype)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -126,14 +127,13 @@ def mark_quantized(model: Any, description: Mapping[str, Any]) -> Any:
     model.config.quantization_config = QkitConfig.from_dict(description)
     model.hf_quantizer = QkitQuantizer(model.config.quantization_config, pre_quantized=True)
     model.is_quantized, model.quantization_method = True, METHOD
-    model._weight_conversions = []  # so that `save_pretrained` keeps the model's own names
-    setattr(model, _KBIT_FLAG, True)
+    vars(model).update(_compat.QUANTIZED_MARKS)
     return model
 
 
 def mark_dense(model: Any) -> None:
     """The inverse of `mark_quantized`."""
-    for name in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions", _KBIT_FLAG):
+    for name in ("hf_quantizer", "is_quantized", "quantization_method", *_compat.QUANTIZED_MARKS):
         vars(model).pop(name, None)
     for config in (vars(module)["config"] for module in model.modules() if "config" in vars(module)):
         for name in ("quantization_config", "_is_quantized"):

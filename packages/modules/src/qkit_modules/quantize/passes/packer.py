@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ...formats import QuantizedWeight
 from ...hf.experts import dense_stack, is_experts, packed_experts, stack_names
-from ...hf.structure import Plan
 from ...layers import linear_for
 from ..calibration.hessians import ExpertHessians
+from ..plan import Plan
 from ..ranks import Ranks, Task
 
 _UNREACHED = "no calibration token reached it; quantized without a Hessian"
@@ -56,8 +56,8 @@ class Packer:
     def linear(
         self, module: nn.Module, weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None = None
     ) -> dict[str, Task]:
-        form = self.plan.formats[name := self.names[module][0]]
-        quantize = form.quantize if sensitivity is None else functools.partial(form.quantize_weighted, sensitivity)
+        format = self.plan.formats[name := self.names[module][0]]
+        quantize = format.quantize if sensitivity is None else functools.partial(format.quantize_weighted, sensitivity)
         quantize = functools.partial(quantize, weight.detach(), hessian)
         return {name: self._task(name, weight, quantize, _UNREACHED if hessian is None else None)}
 

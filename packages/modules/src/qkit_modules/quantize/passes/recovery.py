@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from ...formats import QuantizedWeight
 from ...hf.swap import owner_of, swap_in
 from ...layers import QuantizedLinear, attribute
 from ..calibration.gradients import Step, repeatable_gradients
+from .sensitivity import has_sensitivities
+from .state import Run
 
 # The rate is this times the root of the divergence, which is about the size of the errors to be undone.
 _RATE, _STEP_TOKENS = 3e-3, 512
@@ -38,7 +41,7 @@ def _divergence(model: Any, student: Any, tensors: dict[str, Tensor], window: Te
     return terms.masked_fill(wanted == -torch.inf, 0).sum(-1).mean()
 
 
-def recover(
+def distil(
     model: Any, packed: Mapping[str, QuantizedWeight], windows: Tensor, step: Step
 ) -> tuple[dict[str, QuantizedWeight], dict[str, Tensor], tuple[float, float]]:
     """One pass of distillation. `model` is not changed.
@@ -91,3 +94,25 @@ def recover(
     for place in places.keys() & result.keys():
         layers[places[place][0]].tensors[places[place][1]] = result.pop(place)
     return layers, result, (before, after)
+
+
+def recover(run: Run) -> None:
+    """Needs the whole model, as the sensitivities did."""
+    if not has_sensitivities(run):
+        if run.is_best:
+            run.remarks["Recovery"] = "left out, as was the outputs' sensitivity: both need the whole model in memory"
+        return
+    if "recovery" not in run.store:
+        packed = {name: weight for place in run.places for name, weight in run.block(place).items()}
+        with run.whole_model():
+            tuned, norms, scores = distil(run.model, packed, run.windows, functools.partial(run.progress, "Recovering"))
+        changed = {
+            f"{name}/{key}": tensor
+            for name, weight in tuned.items()
+            for key, tensor in weight.tensors.items()
+            if tensor is not packed[name].tensors[key]
+        }
+        run.store.put("recovery", changed | norms, scores)
+    before, after = run.store.get("recovery")[1]
+    gain = f"lowered the KL divergence from {before:.4f} to {after:.4f}"
+    run.remarks["Recovery"] = gain if after < before else "did not help, and was undone"

@@ -1,6 +1,7 @@
-"""Quantizes a model's layers a decoder block at a time, each against the original model's activations."""
+"""Rounds a model's layers a decoder block at a time."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Generator, Mapping
 from typing import Any
 
@@ -8,11 +9,15 @@ from torch import Tensor, nn
 
 from ...formats import QuantizedWeight
 from ...hf.experts import is_experts
-from ...hf.structure import Plan, dense_weight
+from ...hf.structure import dense_weight
 from ..calibration.hessians import ExpertHessians, LinearHessians
 from ..calibration.lockstep import batches_of, blocks_in_turn
+from ..plan import Plan
 from ..ranks import Ranks, Task
 from .packer import Packer
+from .sensitivity import sensitivities_of
+from .sequential import quantize_in_order
+from .state import Run
 
 
 def quantize_blocks(
@@ -22,17 +27,21 @@ def quantize_blocks(
     seed: int,
     finished: Collection[int] = (),
     load: Callable[[nn.Module], None] = lambda block: None,
-    ranks: Ranks = Ranks(),  # noqa: B008 (it is frozen)
+    ranks: Ranks | None = None,
 ) -> Generator[tuple[int, Mapping[str, QuantizedWeight]]]:
     """Yields the place of each of `plan.blocks` that is not `finished`, with its packed layers by name.
 
-    The model is not changed.
+    Each is rounded against the original model's activations. The model is not changed.
 
     Args:
         windows: Tokens to calibrate on, [count, length]; None if no format needs them.
         load: Called before a block's weights are read.
     """
-    packer, linear, experts = Packer(model, plan, seed, ranks), LinearHessians(), dict[nn.Module, ExpertHessians]()
+    packer, linear, experts = (
+        Packer(model, plan, seed, ranks or Ranks()),
+        LinearHessians(),
+        dict[nn.Module, ExpertHessians](),
+    )
     waiting = {block: place for place, block in enumerate(plan.blocks) if place not in finished}
     watched = [module for block in waiting for module in packer.layers(block) if packer.calibrates(module)]
 
@@ -60,3 +69,22 @@ def quantize_blocks(
                 yield waiting.pop(block), pack(block)
             if not waiting:
                 return
+
+
+def round_blocks(run: Run) -> None:
+    """Needs one block at a time."""
+    finished = {place: functools.partial(run.block, place) for place in run.places if f"block-{place}" in run.store}
+    run.progress("Quantizing blocks", len(finished), len(run.places))
+    if len(finished) == len(run.places):
+        return
+    if run.is_best:
+        packer = Packer(run.model, run.plan, run.seed, run.ranks)
+        blocks: Any = quantize_in_order(
+            packer, run.windows, finished, functools.partial(sensitivities_of, run), run.load
+        )
+    else:
+        blocks = quantize_blocks(run.model, run.plan, run.windows, run.seed, finished, run.load, run.ranks)
+    with contextlib.closing(blocks):
+        for done, (place, packed) in enumerate(blocks, len(finished) + 1):
+            run.keep_block(place, packed)
+            run.progress("Quantizing blocks", done, len(run.places))

@@ -1,0 +1,7 @@
+"""Llama, and the architectures whose layers say all that differs from it."""
+
+from .base import Family
+
+
+class Llama(Family):
+    architectures = "llama", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"

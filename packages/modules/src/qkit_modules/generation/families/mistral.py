@@ -1,0 +1,12 @@
+"""Mistral and Mixtral, which read their window from the config."""
+
+from typing import Any
+
+from .base import Family
+
+
+class Mistral(Family):
+    architectures = "mistral", "mixtral"
+
+    def window(self, layer: Any) -> int | None:
+        return self.config.sliding_window

@@ -1,0 +1,66 @@
+"""A model with no weights yet, beside the stored tensors that fit it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from ..layers import PackedModule, mismatch
+from .stored import Stored, tied_names
+
+
+class Opened:
+    """A model whose parameters are on the meta device, and the stored tensors that fit them, checked but not read.
+
+    Attributes:
+        sources: For each name in the state dict, that of the stored tensor, which differs if it is tied to another.
+        dtypes: For each name, the dtype in which the model runs it.
+    """
+
+    def __init__(self, model: Any, stored: Stored, strict: bool) -> None:
+        """If `strict`, the files may hold nothing that the model has no use for."""
+        self.model, self.stored, self.sources = model, stored, dict[str, str]()
+        if unknown := [key for key in stored.unused if strict and not key.endswith("inv_freq")]:
+            raise ValueError(f"{unknown[0]} is not a tensor of this model")
+        expected = model.state_dict(keep_vars=True)
+        for names in tied_names(model):
+            present = [name for name in names if name in stored.shapes] or names[:1]
+            for name in present:
+                if problem := mismatch(name, stored.shapes.get(name), expected[name]):
+                    raise ValueError(problem)
+            self.sources |= dict.fromkeys(names, present[0])
+            for name in present[1:]:
+                if not torch.equal(*stored.read([name, present[0]]).values()):  # tied in the config only
+                    owner, _, key = name.rpartition(".")
+                    setattr(model.get_submodule(owner), key, nn.Parameter(torch.empty_like(expected[name])))
+                    self.sources[name] = name
+        self.parameters = {name for name, tensor in expected.items() if isinstance(tensor, nn.Parameter)}
+        wide = _compat.float32_patterns(model, model.dtype)
+        self.dtypes = {
+            name: torch.float32
+            if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in wide)
+            else tensor.dtype
+            for name, tensor in expected.items()
+        }
+        self.packed: set[str] = set()
+        modules = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
+        for owner, module in modules.items():
+            self.packed |= {f"{owner}.{name}" for part in module.parts.values() for name in part.attributes.values()}
+        self.dtypes |= {name: stored.shapes[name].dtype for name in self.packed & self.parameters}
+        tensors = stored.open_files()
+        for owner, module in modules.items():
+            for problem in module.wrong_constants(tensors, f"{owner}."):
+                raise ValueError(problem)
+
+    def read(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        """Copies of the stored tensors, since the files may change under the model. A tied one comes once."""
+        for batch in self.stored.batches(dict.fromkeys(self.sources[name] for name in names)):
+            for name, tensor in batch.items():
+                tensor = tensor.to(device, self.dtypes[name], copy=True, memory_format=torch.contiguous_format)
+                is_weight = name in self.parameters or name in self.packed  # a buffer may be a mask of infinities
+                if is_weight and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+                    raise ValueError(f"weights must be finite, but {name} holds NaN or infinity")
+                yield name, tensor
