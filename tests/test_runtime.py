@@ -49,7 +49,7 @@ def pretend(monkeypatch):
 
 def test_every_package_ships_the_same_bytes():
     folders = list(ROOT.glob("packages/*/src/*/_runtime"))
-    copies = [{path.name: path.read_bytes() for path in folder.glob("*.py")} for folder in folders]
+    copies = [{path.name: path.read_bytes() for path in folder.glob("*.*")} for folder in folders]
     assert len(copies) == 5
     assert all(copy == copies[0] for copy in copies), "edit the copy in qkit-codebooks, and run `nox -s runtime`"
 

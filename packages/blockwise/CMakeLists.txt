@@ -19,7 +19,7 @@ if(QKIT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-file(GLOB SOURCES src/qkit_blockwise/_cpu/*.cpp)
+file(GLOB SOURCES src/qkit_blockwise/_cpu/*.cpp src/qkit_blockwise/_runtime/*.cpp)
 
 # One library per instruction set; `_runtime/native.py` picks at run time.
 function(add_build name)

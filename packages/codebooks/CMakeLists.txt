@@ -15,7 +15,7 @@ if(QKIT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-file(GLOB SOURCES src/qkit_codebooks/_cpu/*.cpp)
+file(GLOB SOURCES src/qkit_codebooks/_cpu/*.cpp src/qkit_codebooks/_runtime/*.cpp)
 
 # One library per instruction set; `_runtime/native.py` picks at run time.
 function(add_build name)

@@ -9,11 +9,6 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # in the order of the C++ enum
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
-
-
 def check_int(name: str, value: Any, least: int) -> None:
     if type(value) not in (int, torch.SymInt) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")

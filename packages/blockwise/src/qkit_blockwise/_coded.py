@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._checks import check_choice, check_int, check_tensor
+from ._checks import check_int, check_tensor
+from ._runtime.checks import check_choice
 
 BLOCKSIZES_4BIT = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 SCHEMA = (

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, check_choice, check_tensor, deliver
+from ._checks import FLOATS, check_tensor, deliver
 from ._ops import OPS
+from ._runtime.checks import check_choice
 
 MAX_DEPTH = 2**17 - 1  # more products of -128 by -128 would overflow int32
 

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checks import FLOATS, check_choice, check_int, check_tensor, deliver
+from ._checks import FLOATS, check_int, check_tensor, deliver
 from ._coded import BLOCKSIZES_4BIT, SCHEMA, Coded
 from ._ops import OPS
 from ._quant_state import QuantState
 from ._quantize import coded_4bit
+from ._runtime.checks import check_choice
+from ._runtime.experts import expert_of_each_row, sum_by
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -118,15 +120,10 @@ def _run_product(
     return kernels.grouped_matmul_4bit(x.contiguous(), w, counts.contiguous(), gather, top_k, bias, transposed)
 
 
-def _expert_of_each_row(counts: Tensor, rows: int) -> Tensor:
-    """Rows after the last expert get one more than it."""
-    return torch.searchsorted(counts.clamp(min=0).cumsum(0), torch.arange(rows, device=counts.device), right=True)
-
-
 def _without_products(y: Tensor, bias: Tensor | None, counts: Tensor | None) -> Tensor:
     if bias is None:
         return y.zero_()
-    return y.copy_(bias if counts is None else F.pad(bias, (0, 0, 0, 1))[_expert_of_each_row(counts, len(y))])
+    return y.copy_(bias if counts is None else F.pad(bias, (0, 0, 0, 1))[expert_of_each_row(counts, len(y))])
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
@@ -135,24 +132,17 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     ctx.layout, ctx.x_rows = weight[6:], x.shape[0]
 
 
-def _sum_by(index: Tensor, rows: Tensor, count: int) -> Tensor:
-    """The sum of the rows at each index below `count`. Other indices are dropped."""
-    index = torch.where((index >= 0) & (index < count), index, count)
-    sums = rows.new_zeros(count + 1, rows.shape[1], dtype=torch.float32)
-    return sums.index_add(0, index, rows.float())[:count].to(rows.dtype)
-
-
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     counts, gather, *tensors = ctx.saved_tensors
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
         grad_x = product(grad, None, counts, None, 1, not ctx.transposed, *tensors, *ctx.layout)
         if gather is not None:
-            grad_x = _sum_by(gather // ctx.top_k, grad_x, ctx.x_rows)
+            grad_x = sum_by(grad_x, gather // ctx.top_k, ctx.x_rows).to(grad.dtype)
     if ctx.needs_input_grad[1] and counts is None:
         grad_bias = grad.sum(0)
     elif ctx.needs_input_grad[1]:
-        grad_bias = _sum_by(_expert_of_each_row(counts, grad.shape[0]), grad, counts.shape[0])
+        grad_bias = sum_by(grad, expert_of_each_row(counts, grad.shape[0]), counts.shape[0]).to(grad.dtype)
     return grad_x, grad_bias, *[None] * 14
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, check_choice, check_tensor
+from ._checks import FLOATS, check_tensor
 from ._coded import Coded
+from ._runtime.checks import check_choice
 
 # Version 1 is bitsandbytes' layout. It is written without `format_version`, since bitsandbytes refuses unknown fields.
 FORMAT_VERSION = 1

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, check_choice, check_int, check_tensor, deliver
+from ._checks import FLOATS, check_int, check_tensor, deliver
 from ._coded import BLOCKSIZES_4BIT, SCHEMA, Coded
 from ._ops import OPS
 from ._quant_state import QuantState, coded
 from ._runtime.cards import widest_float
+from ._runtime.checks import check_choice
 from ._table_op import table_beside
 from ._tables import SIZES, builtin
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._checks import check_choice
 from ._ops import OPS
+from ._runtime.checks import check_choice
 from ._tables import SIZES, builtin
 
 

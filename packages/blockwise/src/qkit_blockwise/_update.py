@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from . import _step
-from ._checks import FLOATS, check_choice, check_int, check_tensor
+from ._checks import FLOATS, check_int, check_tensor
 from ._ops import OPS
 from ._rules import RULES, Batch, Settings, Slots
+from ._runtime.checks import check_choice
 
 
 def _run_update(kernels: ModuleType, *arguments: Any) -> None:

@@ -1,7 +1,5 @@
 """Argument checks, shared by every operation."""
 
-from collections.abc import Collection
-
 import torch
 from torch import Tensor
 
@@ -14,11 +12,6 @@ def check_int(name: str, value: object, low: int, high: int | None = None) -> No
     if value < low or (high is not None and value > high):
         rule = f"at least {low}" if high is None else f"between {low} and {high}"
         raise ValueError(f"{name} must be {rule}, got {value}")
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def check_tensor(name: str, value: object) -> Tensor:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ._checks import check_choice, check_float, check_int
+from ._checks import check_float, check_int
+from ._runtime.checks import check_choice
 
 # Kernels and checkpoints number the modes by their place here: only append.
 DECODE_MODES = ("lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym", "lattice")

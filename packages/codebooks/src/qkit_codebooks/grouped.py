@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._checks import check_float, check_int, check_same_device, check_shape, check_tensor
 from ._ops import OPS, kernels_for
+from ._runtime.experts import expert_of_each_row, sum_by
 from .spec import MatrixSpec, spec_of
 from .transform import sharded_hadamard
 
@@ -96,19 +97,13 @@ def _sources(ctx: Any, rows: int, counts: Tensor, gather: Tensor | None) -> tupl
     """Each row's expert and token. A row without one names a spare, one past the last."""
     if ctx.needs_input_grad[2]:
         raise RuntimeError("tlut requires a gradient, but stacked experts give it none: pass tlut.detach()")
-    row = torch.arange(rows, device=counts.device)
-    experts = torch.searchsorted(counts.long().clamp(0, rows).cumsum(0), row, right=True)
-    tokens = row if gather is None else gather.long() // ctx.top_k
+    experts = expert_of_each_row(counts, rows)
+    tokens = torch.arange(rows, device=counts.device) if gather is None else gather.long() // ctx.top_k
     return experts, tokens.where((experts < counts.shape[0]) & (tokens >= 0) & (tokens < ctx.tokens), ctx.tokens)
 
 
 def _pick(table: Tensor, index: Tensor) -> Tensor:
     return F.pad(table, (0, 0, 0, 1)).index_select(0, index)
-
-
-def _sum_by(terms: Tensor, index: Tensor, count: int) -> Tensor:
-    terms = terms.to(torch.promote_types(terms.dtype, torch.float32))
-    return terms.new_zeros(count + 1, terms.shape[1]).index_add(0, index, terms)[:count]
 
 
 def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -120,7 +115,7 @@ def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     trellis, tlut, counts, gather = ctx.saved_tensors
     _, tokens = _sources(ctx, grad.shape[0], counts, gather)
-    return _sum_by(_transposed(grad, trellis, tlut, counts, ctx.key), tokens, ctx.tokens), *(None,) * 6
+    return sum_by(_transposed(grad, trellis, tlut, counts, ctx.key), tokens, ctx.tokens), *(None,) * 6
 
 
 _matmul = OPS.define(
@@ -151,13 +146,13 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         w = sharded_hadamard(grad * _pick(SV, experts), spec.out_shards, transpose=True)
         back = _transposed(w.to(product_dtype), trellis, tlut, counts, ctx.key)
         z = sharded_hadamard(back.to(grad.dtype), spec.in_shards)
-        grad_x = _sum_by(z * _pick(SU, experts), tokens, ctx.tokens) if needs_x else None
-        grad_SU = _sum_by(z * _pick(x, tokens), experts, count) if needs_SU else None
+        grad_x = sum_by(z * _pick(SU, experts), tokens, ctx.tokens) if needs_x else None
+        grad_SU = sum_by(z * _pick(x, tokens), experts, count) if needs_SU else None
     if needs_SV:  # recomputed, since SV may hold zeros and so cannot be divided out of the output
         ones = torch.ones_like(SV)
         unscaled = _linear(x.to(product_dtype), trellis, tlut, SU, ones, None, counts, ctx.key, gather, ctx.top_k)
-        grad_SV = _sum_by(grad * unscaled, experts, count)
-    return grad_x, None, None, grad_SU, grad_SV, _sum_by(grad, experts, count) if needs_bias else None, *(None,) * 4
+        grad_SV = sum_by(grad * unscaled, experts, count)
+    return grad_x, None, None, grad_SU, grad_SV, sum_by(grad, experts, count) if needs_bias else None, *(None,) * 4
 
 
 _linear = OPS.define(

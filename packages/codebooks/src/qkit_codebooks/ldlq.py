@@ -140,11 +140,11 @@ def _round_together(
         targets = torch.cat([matrix.target(block) for matrix in batch])
         states = tail_biting_path(to_tiles(targets, spec)[:, 0], values, spec.code.K, seam)
         rounded = from_tiles(values.index_select(0, states.flatten()).view(len(states), 1, -1), spec)
-        for matrix, own in zip(batch, rounded.chunk(len(batch)), strict=True):
-            matrix.error[block] = (matrix.weight[:, block] - own).T
+        for matrix, part in zip(batch, rounded.chunk(len(batch)), strict=True):
+            matrix.error[block] = (matrix.weight[:, block] - part).T
         words.append(reference.pack(states, spec.code))
     packed = torch.stack(words[::-1], dim=1).chunk(len(batch))
-    return [matrix.result(own.clone(), tlut) for matrix, own in zip(batch, packed, strict=True)]
+    return [matrix.result(part.clone(), tlut) for matrix, part in zip(batch, packed, strict=True)]
 
 
 def _round_alone(matrix: _Rounding, values: Tensor, tlut: Tensor | None, seam: int | None) -> QuantizedMatrix:
@@ -220,8 +220,8 @@ def quantize_matrices(
     tlut = None if codebook.tlut is None else codebook.tlut.detach().to(weights.device, copy=True)
 
     def start(i: int) -> _Rounding:
-        own = _random_signs(seed + i, spec) if signs is None else (signs[0][i], signs[1][i])
-        return _Rounding(weights[i], hessians[i], outputs[i], own, values, spec, sigma_reg, scale_override)
+        part = _random_signs(seed + i, spec) if signs is None else (signs[0][i], signs[1][i])
+        return _Rounding(weights[i], hessians[i], outputs[i], part, values, spec, sigma_reg, scale_override)
 
     height, width = spec.padded_shape
     held = 8 * width * (height + width)  # float32: the weight and its error, the Hessian and its factor

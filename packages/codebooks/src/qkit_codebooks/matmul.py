@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import reference
-from ._checks import FLOATS, check_choice, check_float, check_same_device
+from ._checks import FLOATS, check_float, check_same_device
 from ._ops import OPS, kernels_for
+from ._runtime.checks import check_choice
 from .reference.packing import to_tiles
 from .reference.states import table_entries
 from .spec import MatrixSpec, spec_of

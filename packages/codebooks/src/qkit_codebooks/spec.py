@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ._checks import check_choice, check_int, check_same_device, check_shape, check_tensor
+from ._checks import check_int, check_same_device, check_shape, check_tensor
+from ._runtime.checks import check_choice
 from .code import Code
 from .factors import transform_name
 
@@ -126,8 +127,8 @@ class MatrixSpec:
 
     def to_dict(self) -> dict[str, Any]:
         """A JSON object, which also records the padded shape and the two transforms."""
-        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("code", "key")}
-        return asdict(self.code) | {"multipliers": list(self.code.multipliers)} | own | self._derived()
+        sizes = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("code", "key")}
+        return asdict(self.code) | {"multipliers": list(self.code.multipliers)} | sizes | self._derived()
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

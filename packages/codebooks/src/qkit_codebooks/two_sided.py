@@ -37,10 +37,10 @@ def round_two_sided(
         i = torch.arange(first, end, device=weight.device)
         j, right, below = diagonal - i, (diagonal - end + 2) * y, (first + 1) * x
         from_right = error[rows, :, right:] @ a_in[columns, right:]
-        own = tiles[i, :, j]
-        target = own + from_right + a_out[rows, :, below:] @ fed[columns, below:]
+        wanted = tiles[i, :, j]
+        target = wanted + from_right + a_out[rows, :, below:] @ fed[columns, below:]
         states = tail_biting_path(to_tiles(target.flatten(0, 1), spec)[:, 0], values, spec.code.K, seam)
-        missed = own - from_tiles(values.index_select(0, states.flatten()).view(len(i), 1, -1), spec).view_as(own)
+        missed = wanted - from_tiles(values.index_select(0, states.flatten()).view(len(i), 1, -1), spec).view_as(wanted)
         error.view(down, x, across, y)[i, :, j] = missed
         fed.view(across, down, x, y)[across - 1 - j, i] = missed + from_right
         words[i, j] = reference.pack(states, spec.code)

@@ -1,33 +1,17 @@
 """Argument checks. None reads a value from a GPU."""
 
-import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._runtime.checks import check_int
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 CODES = (torch.uint8, torch.float4_e2m1fn_x2)
 SCALES = (torch.uint8, torch.float8_e8m0fnu)
-
-
-def check_int(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """`value` as a Python int; numpy's integers are welcome."""
-    if not isinstance(value, int | torch.SymInt):
-        if isinstance(value, Tensor) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = operator.index(value)
-    if value < low or (high is not None and value > high):
-        rule = f"at least {low}" if high is None else f"between {low} and {high}"
-        raise ValueError(f"{name} must be {rule}, got {value}")
-    return value
-
-
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in tuple(choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def check_warps(name: str, value: Any) -> int:

@@ -53,9 +53,3 @@ def new_quantized(x: Tensor, elem: str, *_: str) -> tuple[Tensor, Tensor]:
 
 def new_dequantized(data: Tensor, scales: Tensor, elem: str, dtype: torch.dtype) -> Tensor:
     return data.new_empty(resized(data.shape, 1, data.shape[1] * ELEMENTS[elem].per_byte), dtype=dtype)
-
-
-def owners(counts: Tensor, rows: int) -> Tensor:
-    """Each row's expert; the number of experts for a row that has none."""
-    ends = counts.long().clamp(0, rows).cumsum(0)
-    return torch.searchsorted(ends, torch.arange(rows, device=counts.device), right=True)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._formats import HALVES, PLAIN, owners
+from ._formats import HALVES, PLAIN
 from ._ops import OPS
+from ._runtime.experts import expert_of_each_row, sum_by
 from .reference.matmul import activate, gate_and_up
 
 
@@ -38,12 +39,6 @@ def _activation_gradient(grad: Tensor, z: Tensor, activation: int, alpha: float,
     return torch.stack([to_gate, to_up], 1 if activation == HALVES else 2).flatten(1)
 
 
-def _sum_by(rows: Tensor, index: Tensor, size: int) -> Tensor:
-    """Rows whose index is out of range are left out."""
-    index = index.where((index >= 0) & (index < size), size)
-    return rows.new_zeros(size + 1, rows.shape[1]).index_add(0, index, rows)[:size]
-
-
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, *tensors = inputs[:7]
     ctx.settings, ctx.x_shape, ctx.x_dtype = inputs[7:-1], x.shape, x.dtype
@@ -56,7 +51,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, data, scales, counts, gather, bias, gate_weights = ctx.saved_tensors
     (n, warps, top_k, activation, alpha, limit), (tokens, k) = ctx.settings, ctx.x_shape
     to_x = to_bias = to_gate_weights = None
-    owner = None if counts is None else owners(counts, grad.shape[0])
+    owner = None if counts is None else expert_of_each_row(counts, grad.shape[0])
     if x is not None:
         z = matmul(x, data, scales, counts, gather, bias, None, n, warps, top_k, PLAIN, 1.0, math.inf, torch.float32)
     if ctx.needs_input_grad[6] and owner is not None:
@@ -67,11 +62,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if activation != PLAIN:
         grad = _activation_gradient(grad, z, activation, alpha, limit)
     if ctx.needs_input_grad[5]:
-        to_bias = grad.float().sum(0, keepdim=True) if owner is None else _sum_by(grad.float(), owner, data.shape[0])
+        to_bias = grad.float().sum(0, keepdim=True) if owner is None else sum_by(grad.float(), owner, data.shape[0])
         to_bias = to_bias.to(bias.dtype)
     if ctx.needs_input_grad[0]:
         to_x = matmul_transposed(grad.to(ctx.x_dtype), data, scales, counts, k, warps)
-        to_x = (to_x if gather is None else _sum_by(to_x, gather.long() // top_k, tokens)).to(ctx.x_dtype)
+        to_x = (to_x if gather is None else sum_by(to_x, gather.long() // top_k, tokens)).to(ctx.x_dtype)
     return to_x, None, None, None, None, to_bias, to_gate_weights, *[None] * 7
 
 

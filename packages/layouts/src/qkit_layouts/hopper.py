@@ -8,9 +8,10 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from ._checks import CODES, SCALES, check_axis, check_choice, check_int, check_shape, check_tensor, check_warps
+from ._checks import CODES, SCALES, check_axis, check_shape, check_tensor, check_warps
 from ._formats import swizzled_scale_shape, swizzled_value_shape
 from ._ops import OPS
+from ._runtime.checks import check_choice, check_int
 
 T = TypeVar("T")
 

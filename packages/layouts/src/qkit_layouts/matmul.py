@@ -6,9 +6,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, INTEGERS, check_choice, check_int, check_shape, check_tensor
+from ._checks import FLOATS, INTEGERS, check_shape, check_tensor
 from ._formats import HALVES, INTERLEAVED, PLAIN
 from ._matmul_op import matmul
+from ._runtime.checks import check_choice, check_int
 from .weight import MOST_ROWS, MXFP4Weight
 
 # Each with its default alpha and limit.

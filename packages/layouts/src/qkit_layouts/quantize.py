@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ._checks import CODES, FLOATS, SCALES, check_axis, check_choice, check_shape, check_tensor
+from ._checks import CODES, FLOATS, SCALES, check_axis, check_shape, check_tensor
 from ._formats import BLOCK, ELEMENTS, SCALE_MODES, ceil_div, new_dequantized, new_quantized, resized
 from ._ops import OPS
+from ._runtime.checks import check_choice
 
 _quantize = OPS.define("quantize", "(Tensor x, str elem, str scale_mode, str ties) -> (Tensor, Tensor)", new_quantized)
 _dequantize = OPS.define(

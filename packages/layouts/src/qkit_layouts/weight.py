@@ -7,8 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ._checks import CODES, SCALES, check_int, check_shape, check_tensor, check_warps
+from ._checks import CODES, SCALES, check_shape, check_tensor, check_warps
 from ._formats import BLOCK, ceil_div, swizzled_scale_shape, swizzled_value_shape
+from ._runtime.checks import check_int
 from .hopper import HopperMXScaleLayout, HopperMXValueLayout
 from .quantize import dequantize_mx
 

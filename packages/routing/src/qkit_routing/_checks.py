@@ -1,31 +1,18 @@
 """Argument checks. None reads a value from a GPU, except `check_load` on a very large call."""
 
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._runtime._compat import assert_async
+from ._runtime.checks import check_int
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32)
 MOST_EXPERTS = 2**15 - 1  # ids are int16
 MOST_GATES_OF_AN_EXPERT = 16 << 15  # `block_pid_map` has 15 bits for an expert's blocks of 16
 MOST_GATES = 2**31 - 2**16  # positions are int32, and kernels count a little past the last
-
-
-def check_int(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """`value` as a Python int; numpy's integers are welcome."""
-    if not isinstance(value, int | torch.SymInt):
-        if isinstance(value, Tensor) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = operator.index(value)
-    if value < low or (high is not None and value > high):
-        raise ValueError(
-            f"{name} must be {f'at least {low}' if high is None else f'between {low} and {high}'}, got {value}"
-        )
-    return value
 
 
 def check_tensor(

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from ._checks import INTEGERS, MOST_EXPERTS, MOST_GATES, check_int, check_shaped, check_tensor
+from ._checks import INTEGERS, MOST_EXPERTS, MOST_GATES, check_shaped, check_tensor
 from ._ops import OPS
+from ._runtime.checks import check_int
 from .data import new_aligned
 
 _align = OPS.define(

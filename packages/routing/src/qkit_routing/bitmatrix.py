@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._checks import check_int, check_n_rows, check_tensor
+from ._checks import check_n_rows, check_tensor
+from ._runtime.checks import check_int
 from .reference import real_rows
 
 WORDS = (torch.uint32, torch.int32)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, check_int, check_shaped, check_tensor
+from ._checks import FLOATS, check_shaped, check_tensor
 from ._ops import OPS
+from ._runtime.checks import check_int
 from .data import GatherIndx, RoutingData, ScatterIndx
 
 _SCHEMA = "(Tensor rows, Tensor? scale, Tensor gates, Tensor positions, int k) -> Tensor"

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from . import reference
-from ._checks import FLOATS, check_gates, check_int, check_shaped, check_tensor
+from ._checks import FLOATS, check_gates, check_shaped, check_tensor
 from ._ops import OPS
+from ._runtime.checks import check_int
 from .bitmatrix import Bitmatrix, check_bitmatrix, check_words
 from .sort import check_weights_and_ids
 

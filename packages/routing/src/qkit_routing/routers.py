@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, check_int, check_logits, check_shaped
+from ._checks import FLOATS, check_logits, check_shaped
 from ._ops import OPS
+from ._runtime.checks import check_int
 from .reference import scores_of
 
 

@@ -7,18 +7,9 @@ import torch
 from torch import Tensor
 
 from . import reference
-from ._checks import (
-    FLOATS,
-    INTEGERS,
-    MOST_EXPERTS,
-    MOST_GATES,
-    check_gates,
-    check_int,
-    check_n_rows,
-    check_shaped,
-    check_tensor,
-)
+from ._checks import FLOATS, INTEGERS, MOST_EXPERTS, MOST_GATES, check_gates, check_n_rows, check_shaped, check_tensor
 from ._ops import OPS
+from ._runtime.checks import check_int
 from .bitmatrix import Bitmatrix, check_bitmatrix
 from .data import ExptData, Routing, Sorted, expt_data_from, new_sorted, routing_from, table_sizes
 

@@ -1,7 +1,7 @@
 // y = x Wᵀ for 4-bit and for int8 weights. Both x and W run along k, so every result is a dot product of two rows.
 #include <type_traits>
 
-#include "api.h"
+#include "../_runtime/native.h"
 #include "codes.h"
 
 using namespace qkit;

@@ -1,5 +1,5 @@
 // Blockwise encoding and decoding.
-#include "api.h"
+#include "../_runtime/native.h"
 #include "codes.h"
 
 using namespace qkit;

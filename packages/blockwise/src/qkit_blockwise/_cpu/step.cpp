@@ -1,5 +1,5 @@
 // Optimizer steps. A block of 256 goes through the L1 cache once: decode, rule, encode. `_rules.py` names the numbers.
-#include "api.h"
+#include "../_runtime/native.h"
 #include "codes.h"
 
 using namespace qkit;

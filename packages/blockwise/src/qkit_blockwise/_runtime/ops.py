@@ -110,7 +110,7 @@ class Operations(dict[torch.device, ModuleType]):
         *,
         run: Function | None = None,
         shortcut: bool = False,
-    ) -> Function:
+    ) -> Any:
         """Makes an op that runs on the device of its first argument. `custom_op` would add much to each eager call.
 
         Args:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _step
-from .._checks import check_choice, check_int
+from .._checks import check_int
 from .._rules import RULES, Batch, Settings, Slots
 from .._runtime._compat import without_dynamo
+from .._runtime.checks import check_choice
 from . import _plan, _state
 from ._overrides import GlobalOptimManager
 

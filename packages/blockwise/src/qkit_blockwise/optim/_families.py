@@ -35,14 +35,14 @@ class Adam(LowBitOptimizer):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        own = {
+        defaults = {
             "lr": lr,
             "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
             "amsgrad": amsgrad,
         } | _NO_SLOW_AVERAGE
-        super().__init__(params, own, **options)
+        super().__init__(params, defaults, **options)
 
 
 class AdamW(Adam):
@@ -81,9 +81,9 @@ class AdEMAMix(LowBitOptimizer):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        own: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        own |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
-        super().__init__(params, own, **options)
+        defaults: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
+        super().__init__(params, defaults, **options)
 
     def _settings(self, group: Mapping[str, Any], step: int) -> Settings:
         (beta1, _, beta3), alpha = group["betas"], group["alpha"]
@@ -114,9 +114,9 @@ class LAMB(LowBitOptimizer):
         max_unorm: float = 1.0,
         **options: Any,
     ) -> None:
-        own: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
-        own |= {"bias_correction": bias_correction, "adam_w_mode": adam_w_mode} | _NO_SLOW_AVERAGE
-        super().__init__(params, own, max_unorm=max_unorm, **options)
+        defaults: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        defaults |= {"bias_correction": bias_correction, "adam_w_mode": adam_w_mode} | _NO_SLOW_AVERAGE
+        super().__init__(params, defaults, max_unorm=max_unorm, **options)
 
 
 class SGD(LowBitOptimizer):
@@ -135,8 +135,14 @@ class SGD(LowBitOptimizer):
         nesterov: bool = False,
         **options: Any,
     ) -> None:
-        own = {"lr": lr, "betas": (momentum, dampening), "eps": 0.0, "weight_decay": weight_decay, "nesterov": nesterov}
-        super().__init__(params, own, **options)
+        defaults = {
+            "lr": lr,
+            "betas": (momentum, dampening),
+            "eps": 0.0,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
+        super().__init__(params, defaults, **options)
 
 
 class LARS(SGD):
@@ -174,8 +180,8 @@ class Lion(LowBitOptimizer):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        own = {"lr": lr, "betas": betas, "eps": 0.0, "weight_decay": weight_decay}
-        super().__init__(params, own, **options)
+        defaults = {"lr": lr, "betas": betas, "eps": 0.0, "weight_decay": weight_decay}
+        super().__init__(params, defaults, **options)
 
 
 class RMSprop(LowBitOptimizer):
@@ -195,8 +201,14 @@ class RMSprop(LowBitOptimizer):
         centered: bool = False,
         **options: Any,
     ) -> None:
-        own = {"lr": lr, "betas": (alpha, momentum), "eps": eps, "weight_decay": weight_decay, "centered": centered}
-        super().__init__(params, own, **options)
+        defaults = {
+            "lr": lr,
+            "betas": (alpha, momentum),
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "centered": centered,
+        }
+        super().__init__(params, defaults, **options)
 
     def _settings(self, group: Mapping[str, Any], step: int) -> Settings:
         if group["betas"][1]:
@@ -219,9 +231,9 @@ class Adagrad(LowBitOptimizer):
         eps: float = 1e-10,
         **options: Any,
     ) -> None:
-        own = {"lr": lr, "betas": (0.0, 0.0), "eps": eps, "weight_decay": weight_decay}
-        own |= {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
-        super().__init__(params, own, **options)
+        defaults = {"lr": lr, "betas": (0.0, 0.0), "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
+        super().__init__(params, defaults, **options)
 
     def _lr(self, group: Mapping[str, Any], step: int) -> float | Tensor:
         return group["lr"] / (1 + (step - 1) * group["lr_decay"])

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._checks import check_choice
+from .._runtime.checks import check_choice
 
 KEYS = (
     *("lr", "betas", "eps", "weight_decay", "alpha", "t_alpha", "t_beta3"),

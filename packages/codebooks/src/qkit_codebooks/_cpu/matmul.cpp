@@ -1,5 +1,5 @@
 // Decoding into a dense panel, and fused with a product for a few rows of x.
-#include "api.h"
+#include "../_runtime/native.h"
 #include "matrix.h"
 
 namespace qkit {

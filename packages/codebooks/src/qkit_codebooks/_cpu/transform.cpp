@@ -1,7 +1,7 @@
 // out = post * M (pre * x) + bias, for M = (F kron Sylvester) / sqrt(n) on each shard of each row.
 #include <cmath>
 
-#include "api.h"
+#include "../_runtime/native.h"
 #include "simd.h"
 
 namespace qkit {

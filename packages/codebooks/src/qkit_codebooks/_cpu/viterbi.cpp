@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "api.h"
+#include "../_runtime/native.h"
 #include "simd.h"
 
 namespace qkit {

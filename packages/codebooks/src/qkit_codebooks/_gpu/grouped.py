@@ -124,11 +124,7 @@ def grouped_trellis_linear(
     rotated = (x.new_empty if width == spec.in_features else x.new_zeros)(rows, width, dtype=dtype)
     scale, sums = x.new_empty(rows, dtype=torch.float32), torch.empty_like(y, dtype=product.dtype)
     experts, tokens, bands = schedule(counts, gather, len(x), top_k, product.band_rows)
-    transform(
-        _readable(x), rotated, True, spec.in_shards,
-        pre=SU.contiguous(), row_scale=scale, normalise=True, experts=experts, tokens=tokens,
-    )  # fmt: skip
+    transform(_readable(x), rotated, True, spec.in_shards, SU, None, scale, experts, tokens)
     product.fill(rotated, bands, sums)
-    bias = None if bias is None else bias.contiguous()
-    transform(sums, y, False, spec.out_shards, post=SV.contiguous(), bias=bias, row_scale=scale, experts=experts)
+    transform(sums, y, False, spec.out_shards, SV, bias, scale, experts)
     return y

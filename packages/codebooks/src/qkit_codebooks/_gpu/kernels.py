@@ -1,5 +1,7 @@
 """The operations on a GPU: picks among the kernels."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,30 +32,17 @@ def viterbi(x: Tensor, values: Tensor, K: int, overlap: Tensor | None) -> Tensor
     return states
 
 
-def _transform(
-    x: Tensor,
-    out: Tensor,
-    transpose: bool,
-    shards: int = 1,
-    scales: Tensor | None = None,
-    bias: Tensor | None = None,
-    row_scale: Tensor | None = None,
-) -> Tensor:
+def _transform(x: Tensor, out: Tensor, transpose: bool, shards: int, scales: Any, bias: Any, row_scale: Any) -> Tensor:
     """With scales, the transposed transform is a layer's first step, and the other its last."""
-    inward = transpose and scales is not None
     if cuda_transform.covers(x, shards, scales, bias):  # at these sizes the matrix is symmetric
-        cuda_transform.transform(x, out, scales, bias, row_scale, inward)
-        return out
-    scales, bias = (None if t is None else t.contiguous() for t in (scales, bias))
-    pre, post = (scales, None) if inward else (None, scales)
-    triton_transform.transform(
-        x.contiguous(), out, transpose, shards, pre=pre, post=post, bias=bias, row_scale=row_scale, normalise=inward
-    )
+        cuda_transform.transform(x, out, scales, bias, row_scale, transpose and scales is not None)
+    else:
+        triton_transform.transform(x, out, transpose, shards, scales, bias, row_scale)
     return out
 
 
 def hadamard(x: Tensor, transpose: bool) -> Tensor:
-    return _transform(x, x.new_empty(x.shape), transpose)
+    return _transform(x, x.new_empty(x.shape), transpose, 1, None, None, None)
 
 
 def _dense(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats import BLOCK, ELEMENTS, HALVES, PLAIN, ceil_div, owners, swizzled_scale_shape, swizzled_value_shape
+from .._formats import BLOCK, ELEMENTS, HALVES, PLAIN, ceil_div, swizzled_scale_shape, swizzled_value_shape
+from .._runtime.experts import expert_of_each_row
 from .._runtime.nvrtc import aligned
 from ..reference.matmul import activate
 from .cuda import matmul as cuda_matmul
@@ -36,7 +37,7 @@ def matmul(
         z = matmul(x, data, scales, counts, gather, bias, None, n, scale_warps, top_k, PLAIN, 1, 1, torch.float32)
         z = activate(z, activation, alpha, limit)
         if gate_weights is not None and counts is not None:
-            z *= gate_weights.where(owners(counts, rows) < experts, 0)[:, None]
+            z *= gate_weights.where(expert_of_each_row(counts, rows) < experts, 0)[:, None]
         return z.to(dtype)
     out = x.new_empty(rows, n if activation == PLAIN else n // 2, dtype=dtype)
     if not out.numel() or not experts:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import DISTRIBUTION, PACKAGE
+from .checks import check_choice
 
 BUILDS = ("portable", "avx2", "avx512")
 
@@ -36,8 +37,7 @@ def supported_builds() -> tuple[str, ...]:
 def chosen_build() -> str:
     """The fastest build, or the one that QKIT_CPU_BUILD names."""
     builds = supported_builds()
-    if (build := os.environ.get("QKIT_CPU_BUILD") or builds[-1]) not in builds:
-        raise ValueError(f"QKIT_CPU_BUILD must be one of {', '.join(map(repr, builds))}, got {build!r}")
+    check_choice("QKIT_CPU_BUILD", build := os.environ.get("QKIT_CPU_BUILD") or builds[-1], builds)
     return build
 
 

@@ -52,9 +52,9 @@ class Kernel:
         return hash((self.files, *self.defines.items()))
 
     def source(self) -> str:
-        folder = resources.files(PACKAGE) / "_gpu" / "cuda"
-        defines = "".join(f"#define {name} {value}\n" for name, value in self.defines.items())
-        return defines + "".join((folder / f"{name}.cu").read_text("utf-8") for name in self.files)
+        paths = "_runtime/prelude", *(f"_gpu/cuda/{name}" for name in self.files)
+        prelude, *texts = ((resources.files(PACKAGE) / f"{path}.cu").read_text("utf-8") for path in paths)
+        return "".join([prelude, *(f"#define {name} {value}\n" for name, value in self.defines.items()), *texts])
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -16,7 +16,6 @@ from ..hf.structure import is_linear
 from ..hf.swap import packed_formats, packed_parts
 from ..hf.tensor_files import write_weights
 from . import writing
-from .foreign.format_hooks import Foreign
 from .loading import open_model
 
 
@@ -26,7 +25,7 @@ class _Export:
             raise ValueError(f"model {str(folder)!r} must be quantized to be exported, and is dense")
         self.opened = open_model(folder, config, None, trust_remote_code)
         self.parts, self.dtype = packed_parts(self.opened.model), self.opened.model.dtype
-        self.formats = packed_formats(self.opened.model)
+        self.formats: dict[str, Any] = packed_formats(self.opened.model)
         with torch.device("meta"):
             config = copy.deepcopy(self.opened.model.config)
             self.dense_model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
@@ -42,9 +41,9 @@ class _Export:
 
     def packed(self, name: str) -> dict[str, Tensor] | None:
         format = self.formats[name]
-        if Foreign().config(format, self.dense_model.config.model_type, []) is None:
+        if format.export_config(self.dense_model.config.model_type, []) is None:
             return None
-        return Foreign().write(format, name, self._tensors(name), stacked=bool(self.parts[name][1]))
+        return format.export(name, self._tensors(name), stacked=bool(self.parts[name][1]))
 
     def dense_key(self, name: str) -> str:
         return name if self.parts[name][1] else f"{name}.weight"
@@ -57,7 +56,7 @@ class _Export:
 
     def quantization_config(self, kept: Mapping[str, Any]) -> dict[str, Any]:
         others = [name for name, module in self.dense_model.named_modules() if is_linear(module) and name not in kept]
-        configs = [Foreign().config(self.formats[name], self.dense_model.config.model_type, others) for name in kept]
+        configs = [self.formats[name].export_config(self.dense_model.config.model_type, others) for name in kept]
         halves = [name for name, (_, part) in self.parts.items() if part and name not in kept]
         if any(self.parts[name][1] for name in kept):  # transformers packs all of a model's experts or none
             halves += [name for name, module in self.opened.model.named_modules() if is_experts(module)]

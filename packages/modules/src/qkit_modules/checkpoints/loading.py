@@ -15,7 +15,7 @@ from ..hf.opened import Opened
 from ..hf.stored import Stored
 from ..hf.swap import state_of, swap_in_empty
 from .description import METHOD, formats_in
-from .foreign.format_hooks import Foreign
+from .foreign.format_hooks import read_layers
 
 
 def default_dtype(device: torch.device) -> torch.dtype | None:
@@ -55,7 +55,7 @@ def _load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remo
 def _adopt(model: Any, folder: Path) -> Callable[[], Mapping[str, Tensor]]:
     """Gives the model the layers of another library's checkpoint, and returns its tensors under our names."""
     settings, tensors = model.config.to_dict(), read_tensors(folder)
-    if not (found := Foreign().read(settings, tensors)):
+    if not (found := read_layers(settings, tensors)):
         method = (settings.get("quantization_config") or {}).get("quant_method", "qtip")
         raise ValueError(f"it has no layer of qkit, QTIP, bitsandbytes or gpt-oss's MXFP4; quant_method is {method!r}")
     names = Stored(model, dict)

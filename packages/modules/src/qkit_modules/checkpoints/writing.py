@@ -31,9 +31,9 @@ def _own_files(folder: Path) -> set[str] | None:
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Raise unless a checkpoint can be put at `folder` without loss."""
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        if (own := _own_files(folder)) is None:
+        if (written := _own_files(folder)) is None:
             raise ValueError(f"output {folder} exists and is not a qkit checkpoint, so it is never replaced")
-        if foreign := sorted(_contents(folder) - own):
+        if foreign := sorted(_contents(folder) - written):
             raise ValueError(f"output {folder} holds {foreign[0]}, which qkit did not write, so it is never replaced")
         if not overwrite:
             raise ValueError(f"output {folder} exists: choose another, or replace it with --overwrite")

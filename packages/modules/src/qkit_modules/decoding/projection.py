@@ -49,7 +49,7 @@ def _joined(parts: Sequence[Operands]) -> Operands | None:
     if not (joint := first.format.joined([part.format for part in others])):
         return None
     (format, keys), each = joint, [{**part.tensors, "bias": part.bias} for part in parts]
-    columns: dict[str, Any] = {key: [own[key] for own in each] for key in each[0]}
+    columns: dict[str, Any] = {key: [named[key] for named in each] for key in each[0]}
     for key, column in columns.items():
         if len({t is None or (t.dtype, t.is_inference()) for t in column}) > 1:
             return None

@@ -39,16 +39,16 @@ class SplitExperts(SplitModule, Experts):
 
     def _exchanged(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Sends rows, sorted by expert, to their experts' ranks, and returns the results. `counts` is by rank."""
-        ranks, own = counts.shape
+        ranks, per_rank = counts.shape
         ours = F.pad(counts, (0, 1), value=int(rows.requires_grad))
         theirs = self._all_to_all(ours, [1] * ranks, [1] * ranks)
         on_host = torch.stack([ours, theirs]).cpu()  # the one wait for the device: all-to-all takes its sizes as a list
-        sent, received = on_host[..., :own].sum(2).tolist()
-        if on_host[1, :, own].any() and not rows.requires_grad:  # or the others would wait for its backward pass
+        sent, received = on_host[..., :per_rank].sum(2).tolist()
+        if on_host[1, :, per_rank].any() and not rows.requires_grad:  # or the others would wait for its backward pass
             rows = rows.detach().requires_grad_()
-        x, arrived = self._all_to_all(rows[: sum(sent)], received, sent), theirs[:, :own]
+        x, arrived = self._all_to_all(rows[: sum(sent)], received, sent), theirs[:, :per_rank]
 
-        experts = torch.arange(own, device=x.device).repeat(ranks)
+        experts = torch.arange(per_rank, device=x.device).repeat(ranks)
         order = experts.repeat_interleave(arrived.flatten(), output_size=len(x)).argsort(stable=True)
         sources = order.int()
         if not len(x):  # a row of no expert gives the parameters gradients of zero, so that all ranks step alike
@@ -102,7 +102,7 @@ class ExpertParallel(ParallelStyle):
         experts, ranks = module.experts if isinstance(module, MoE) else module, device_mesh.size()
         self._check(experts, ranks)
         assert isinstance(experts, Experts)
-        splits, own = splits_of(experts, "experts", ranks), experts.num_experts // ranks
-        SplitExperts._take_over(experts, "experts", splits, device_mesh, self.src_data_rank, own)
+        splits, per_rank = splits_of(experts, "experts", ranks), experts.num_experts // ranks
+        SplitExperts._take_over(experts, "experts", splits, device_mesh, self.src_data_rank, per_rank)
         vars(experts)["same_tokens"] = self.same_tokens
         return module

@@ -110,6 +110,6 @@ def fully_shard(module: Any, *, mesh: DeviceMesh | None = None, **options: Any) 
         if policy.param_dtype is not None:  # it would cast the words, so they get an all-gather of their own
             each.register_forward_hook(_no_view)
             uncast = fsdp.MixedPrecisionPolicy(reduce_dtype=policy.reduce_dtype)
-            own: dict[str, Any] = options | {"mp_policy": uncast}
-            fsdp.fully_shard(each, **own)
+            settings: dict[str, Any] = options | {"mp_policy": uncast}
+            fsdp.fully_shard(each, **settings)
     return fsdp.fully_shard(module, **options)

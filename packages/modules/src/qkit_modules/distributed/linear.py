@@ -35,15 +35,15 @@ class SplitLinear(SplitModule):
             raise ValueError(f"x must have shape {shapes} as {whole.placements[0]!r}")
         features = Shard(whole.dim() - 1)
         if self.axis == "outputs":
-            own = whole.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-            y = DTensor.from_local(self._product(own, self._local(self.bias)), self.mesh, [features])
+            local = whole.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+            y = DTensor.from_local(self._product(local, self._local(self.bias)), self.mesh, [features])
         else:
-            own = whole.redistribute(placements=[features]).to_local()
-            y = DTensor.from_local(self._product(own, None), self.mesh, [Partial()])
+            local = whole.redistribute(placements=[features]).to_local()
+            y = DTensor.from_local(self._product(local, None), self.mesh, [Partial()])
         result: Any = y.redistribute(placements=self.layouts[1:])
         if self.axis == "inputs" and self.bias is not None:  # once, and not on every rank
-            own = self.bias.to_local().to(y.dtype)  # the way back through `from_local` makes its gradient whole
-            result = result + DTensor.from_local(own, self.mesh, [Replicate()])
+            local = self.bias.to_local().to(y.dtype)  # the way back through `from_local` makes its gradient whole
+            result = result + DTensor.from_local(local, self.mesh, [Replicate()])
             result = result.redistribute(placements=self.layouts[1:])
         return result.to_local() if self.use_local_output else result
 

@@ -47,8 +47,8 @@ def _own_slice(whole: Tensor, cut: Cut | None, mesh: DeviceMesh, source: int | N
     """A copy, so that the whole can be freed. It travels as bytes, since neither NCCL nor gloo has int16."""
     shaped = whole.detach().reshape(cut.shape if cut and cut.shape else whole.shape).contiguous()
     placement = Shard(cut.dim) if cut else Replicate()
-    own = distribute_tensor(shaped.view(torch.uint8), mesh, [placement], src_data_rank=source).to_local()
-    return own.clone(memory_format=torch.contiguous_format).view(whole.dtype)
+    local = distribute_tensor(shaped.view(torch.uint8), mesh, [placement], src_data_rank=source).to_local()
+    return local.clone(memory_format=torch.contiguous_format).view(whole.dtype)
 
 
 class SplitModule(PackedModule):
@@ -77,14 +77,14 @@ class SplitModule(PackedModule):
                 tensors["bias"] = bias
             for key, whole in tensors.items():
                 name, cut = attribute(part, key), cuts.get(key)
-                own = _own_slice(whole, cut, mesh, source)
+                local = _own_slice(whole, cut, mesh, source)
                 if isinstance(whole, nn.Parameter):
-                    shard = DTensor.from_local(own, mesh, [Shard(cut.dim) if cut else Replicate()])
+                    shard = DTensor.from_local(local, mesh, [Shard(cut.dim) if cut else Replicate()])
                     held[name] = nn.Parameter(shard, whole.requires_grad)
                 else:
-                    held[name] = own.view(stored[key].shape)
+                    held[name] = local.view(stored[key].shape)
                     if cut:
-                        cut_buffers[name] = cut.dim, own.shape, stored[key].shape
+                        cut_buffers[name] = cut.dim, local.shape, stored[key].shape
             parts[part] = Part(split.part, {key: attribute(part, key) for key in stored})
         for old in module.parts.values():
             for name in old.attributes.values() - held.keys():
@@ -111,8 +111,8 @@ class SplitModule(PackedModule):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, (dim, shape, _) in self._cut_buffers.items():
-            own = destination[prefix + name].reshape(shape)
-            destination[prefix + name] = DTensor.from_local(own, self.mesh, [Shard(dim)])
+            local = destination[prefix + name].reshape(shape)
+            destination[prefix + name] = DTensor.from_local(local, self.mesh, [Shard(dim)])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         state = dict(state_dict)

@@ -97,7 +97,7 @@ class WeightFormat(ABC):
             raise ValueError(f"bits must be {cls.usual_bits:g} for format {cls.name!r}, got {bits:g}")
         if effort not in EFFORTS:
             raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
-        return cls(*shape)
+        return cls(*shape)  # type: ignore[call-arg]
 
     def to_dict(self) -> dict[str, Any]:
         """The settings, as a JSON object for the checkpoint's config."""

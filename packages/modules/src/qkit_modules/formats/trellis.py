@@ -115,12 +115,12 @@ class TrellisFormat(WeightFormat):
         return trellis_linear(x, tensors["weight"], tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, self.spec)
 
     def fused(self, layers: Sequence[Operands]) -> Callable[..., tuple[Tensor, Tensor]] | None:
-        own = [
+        parts = [
             TrellisLayer(tensors["weight"], tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, format.spec)
             for format, tensors, bias in layers
             if isinstance(format, TrellisFormat)
         ]
-        return functools.partial(fused_trellis_linear, layers=own) if len(own) == len(layers) else None
+        return functools.partial(fused_trellis_linear, layers=parts) if len(parts) == len(layers) else None
 
     def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
         table = tensors["tlut"].detach() if "tlut" in tensors else None  # a shared table does not train
@@ -131,7 +131,7 @@ class TrellisFormat(WeightFormat):
         if tensors["SU"].dim() == 2:
             each = zip(*(tensors[key] for key in _PER_EXPERT), strict=True)
             return torch.stack(
-                [self.dequantize({**tensors, **dict(zip(_PER_EXPERT, own, strict=True))}) for own in each]
+                [self.dequantize({**tensors, **dict(zip(_PER_EXPERT, parts, strict=True))}) for parts in each]
             )
         rotated = rotated_matrix(tensors["weight"], tensors.get("tlut"), self.spec)
         return (tensors["SV"][:, None] * rotated * tensors["SU"]).float()

@@ -20,12 +20,12 @@ def continue_tokens(model: Any, prompts: Tensor, count: int, choose: Callable[[T
     def force(_: Tensor, logits: Tensor) -> Tensor:
         return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0.0)
 
-    prompts, own = prompts.to(model.device), model.generation_config
+    prompts, before = prompts.to(model.device), model.generation_config
     model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False)
     try:
         return model.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[force]).cpu()
     finally:
-        model.generation_config = own
+        model.generation_config = before
 
 
 def check_tokens(model: Any, tokens: Tensor | None) -> None:

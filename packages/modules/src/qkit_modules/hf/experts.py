@@ -48,14 +48,16 @@ class _OwnGate:
 
 def activation_of(module: Any) -> Activation:
     """A `Gate` if one computes the same, so that kernels can fuse it."""
-    own, alpha, limit = _OwnGate(module), getattr(module, "alpha", None), getattr(module, "limit", None)
+    original, alpha, limit = _OwnGate(module), getattr(module, "alpha", None), getattr(module, "limit", None)
     width, generator = dense_stack(module, stack_names(module)[0]).shape[1], torch.Generator().manual_seed(0)
     sizes = torch.tensor([[0.3], [3], [30], [3000]], dtype=torch.float64, device="cpu")
     probe = sizes * torch.randn(4, width, generator=generator, dtype=torch.float64, device="cpu")
     gates = [Gate()]
     if all(isinstance(number, int | float | None) for number in (alpha, limit)) and (limit is None or limit > 0):
         gates += [Gate("swiglu", alpha, limit), Gate("gpt-oss", alpha, limit)]
-    return next((gate for gate in gates if module.has_gate and torch.allclose(gate(probe), own(probe.clone()))), own)
+    return next(
+        (gate for gate in gates if module.has_gate and torch.allclose(gate(probe), original(probe.clone()))), original
+    )
 
 
 def packed_experts(module: Any, stacks: Mapping[str, QuantizedWeight]) -> nn.Module:

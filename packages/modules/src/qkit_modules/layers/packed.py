@@ -125,11 +125,11 @@ class PackedModule(nn.Module):
         if errors := self.wrong_constants(state_dict, prefix):
             rest[-1].extend(errors)
             return
-        held, plain = dict(self._buffers), self._rearranged(stored=True)
-        self._buffers.update(plain)
+        held, as_stored = dict(self._buffers), self._rearranged(stored=True)
+        self._buffers.update(as_stored)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self.arrange()
         if not rest[0].get("assign_to_params_buffers"):  # a CUDA graph may know the old addresses
-            for name in plain:
+            for name in as_stored:
                 if (old := held[name]) is not None:
                     self._buffers[name] = old.copy_(getattr(self, name))

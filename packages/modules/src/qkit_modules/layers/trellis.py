@@ -110,11 +110,11 @@ _QTIP_SHARDING = dict.fromkeys(("o", "down"), 1) | dict.fromkeys(("q", "k", "v",
 
 def packed_from_qtip(tensors: Mapping[str, Tensor], params: Mapping[str, Any], name: str | None) -> QuantizedWeight:
     spec = _qtip_spec(tensors, params, name)
-    own = {"weight": tensors["trellis"].clone(), "SU": tensors["SU"].float(), "SV": tensors["SV"].float()}
+    ours = {"weight": tensors["trellis"].clone(), "SU": tensors["SU"].float(), "SV": tensors["SV"].float()}
     if spec.code.has_table and "tlut" in tensors:
-        own["tlut"] = tensors["tlut"]
-    spec.check(own["weight"], own.get("tlut"))
-    return QuantizedWeight(TrellisFormat(spec), own, math.nan)
+        ours["tlut"] = tensors["tlut"]
+    spec.check(ours["weight"], ours.get("tlut"))
+    return QuantizedWeight(TrellisFormat(spec), ours, math.nan)
 
 
 def _qtip_spec(tensors: Mapping[str, Tensor], params: Mapping[str, Any], name: str | None) -> MatrixSpec:

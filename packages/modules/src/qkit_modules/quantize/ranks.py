@@ -26,13 +26,13 @@ class Ranks:
     count: int = 1
     joined: bool = False
 
-    def gather(self, own: Any) -> list[Any]:
+    def gather(self, local: Any) -> list[Any]:
         """Every rank's value."""
         if not self.joined:
-            return [own]
+            return [local]
         values: list[Any] = [None] * self.count
         try:
-            dist.all_gather_object(values, own)
+            dist.all_gather_object(values, local)
         except RuntimeError as error:
             raise ConnectionError(f"another rank has stopped ({str(error).splitlines()[0]})") from error
         return values
@@ -49,12 +49,12 @@ class Ranks:
 
     def share(self, tasks: Mapping[str, Task], device: torch.device) -> dict[str, QuantizedWeight]:
         """Each task runs on one rank, the largest first and on the rank with least to do; all get every result."""
-        loads, own = [0] * self.count, {}
+        loads, local = [0] * self.count, {}
         for name, task in sorted(tasks.items(), key=lambda item: -item[1].weights):
             loads[owner := loads.index(min(loads))] += task.weights
             if owner == self.rank:
-                own[name] = task.run().to("cpu") if self.joined else task.run()
-        results = {name: weight for each in self.gather(own) for name, weight in each.items()}
+                local[name] = task.run().to("cpu") if self.joined else task.run()
+        results = {name: weight for each in self.gather(local) for name, weight in each.items()}
         return {name: results[name].to(device) for name in tasks}
 
 

@@ -11,8 +11,6 @@
 //
 // Defined by the launcher: BFLOAT, WARPS, TILES, OCTETS, RESIDENT, NESTED, GROUPED, Count, Index.
 
-using u32 = unsigned;
-using i64 = long long;
 using Half = unsigned short;
 
 struct Arguments {
@@ -33,32 +31,15 @@ constexpr bool REFILL_EARLY = TILES == 2 && OCTETS == 1 && !NESTED;
 
 #if BFLOAT
 #define HALF "bf16"
-__device__ __forceinline__ float widen(Half x) { return __uint_as_float(u32(x) << 16); }
+using Number = bf16;
 #else
 #define HALF "f16"
-__device__ __forceinline__ float widen(Half x) {
-  float y;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
-  return y;
-}
+using Number = f16;
 #endif
-
-__device__ __forceinline__ u32 pair(float low, float high) {
-  u32 both;
-  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  return both;
-}
 
 __device__ __forceinline__ u32 times(u32 a, u32 b) {
   asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
   return a;
-}
-
-__device__ __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // The pair for one byte of a word. A dot product of bytes picks it, scales it and adds the base in one instruction.
@@ -171,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
   for (int lap = 0; lap < 256 * 8; lap += THREADS) {
     const int i = lap + threadIdx.x;
     const float high = __shfl_sync(~0u, entry, i / 128), low = __shfl_sync(~0u, entry, i / 8 % 16);
-    const u32 both = a.low_first ? pair(low, high) : pair(high, low);
+    const u32 both = a.low_first ? pair_of<Number>(low, high) : pair_of<Number>(high, low);
     shared.fill[i] = {both, both, both, both};
   }
   for (int i = threadIdx.x; NESTED && i < 256; i += THREADS) nested_table[i] = a.nested_table[i];
@@ -187,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
       for (int h = 0; h < 2; ++h) {
         const int r = 2 * t + h;
         const float value = NESTED ? __fadd_rn(__fmul_rn(nested_table[scale_codes[r]], scales[r]), mean) : scales[r];
-        scale[h] = pair(value, value);
+        scale[h] = pair_of<Number>(value, value);
       }
 #pragma unroll
       for (int step = 0; step < 8; ++step) {  // two bytes of each of the lane's two rows
@@ -196,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
           weights[i] = times(look_up(bank, codes[2 * t + i % 2][step / 2], step % 2 * 2 + i / 2), scale[i % 2]);
         for (int o = 0; o < OCTETS; ++o) {
           const uint4 in = inputs[o][step / 2];
-          mma(sums[t][o], weights, step % 2 ? in.z : in.x, step % 2 ? in.w : in.y);
+          mma<Number>(sums[t][o], weights, step % 2 ? in.z : in.x, step % 2 ? in.w : in.y);
         }
       }
       if (REFILL_EARLY && run + 4 * WARPS < a.runs) load_tile(t, run + 4 * WARPS + lane % 4);
@@ -218,9 +199,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
     for (int i = threadIdx.x; i < min(tokens - 8 * o, 8) * HEIGHT; i += THREADS) {
       const int token = i / HEIGHT, row = first_row + i % HEIGHT;
       if (row >= a.N) continue;
-      float sum = a.bias ? widen(a.bias[matrix + row]) : 0;
+      float sum = a.bias ? widen(Number{a.bias[matrix + row]}) : 0;
       for (int w = 0; w < WARPS; ++w) sum += shared.partial[w][token][i % HEIGHT];
-      a.y[i64(tile.begin + 8 * o + token) * a.N + row] = pair(sum, 0);
+      a.y[i64(tile.begin + 8 * o + token) * a.N + row] = pair_of<Number>(sum, 0);
     }
   }
 }

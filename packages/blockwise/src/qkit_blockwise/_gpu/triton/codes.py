@@ -125,18 +125,9 @@ def _encode(values, top, bounds, order, KIND: tl.constexpr):
 
 @triton.jit
 def encode_kernel(
-    x,
-    bounds,
-    order,
-    codes,
-    absmax,
-    count,
-    byte_count,
-    KIND: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-):
+    x, bounds, order, codes, absmax, count, byte_count,
+    KIND: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
     """A program takes ROWS blocks. WIDTH is the power of two that holds one."""
     first = tl.program_id(0).to(tl.int64) * ROWS
     start, rows, columns = first * BLOCK, tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -176,22 +167,10 @@ def encode_long_kernel(x, bounds, order, codes, absmax, count, blocksize, KIND: 
 
 @triton.jit
 def decode_runs(
-    codes,
-    table,
-    absmax,
-    nested_absmax,
-    nested_table,
-    offset,
-    first,
-    live,
-    count,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    NESTED_BLOCK: tl.constexpr,
-    LOW_FIRST: tl.constexpr,
-    RUN: tl.constexpr,
+    codes, table, absmax, nested_absmax, nested_table, offset, first, live, count,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, NESTED_BLOCK: tl.constexpr, LOW_FIRST: tl.constexpr, RUN: tl.constexpr,
     VECTOR: tl.constexpr,
-):
+):  # fmt: skip
     """The float32 values [runs, RUN] from each element `first` on. A run starts at a multiple of RUN, within one block.
 
     Runs that are not `live`, and values from `count` on if there is one, are not read and come out as junk.
@@ -219,22 +198,10 @@ def decode_runs(
 
 @triton.jit
 def decode_kernel(
-    codes,
-    table,
-    absmax,
-    nested_absmax,
-    nested_table,
-    offset,
-    out,
-    count,
-    byte_count,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    NESTED_BLOCK: tl.constexpr,
-    LOW_FIRST: tl.constexpr,
-    RUN: tl.constexpr,
+    codes, table, absmax, nested_absmax, nested_table, offset, out, count, byte_count,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, NESTED_BLOCK: tl.constexpr, LOW_FIRST: tl.constexpr, RUN: tl.constexpr,
     RUNS: tl.constexpr,
-):
+):  # fmt: skip
     first = (tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)) * RUN
     VECTOR: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
     values = decode_runs(

@@ -28,33 +28,11 @@ def _find_tile(counts, experts, rows, tile, TILE: tl.constexpr, SEGMENTS: tl.con
 
 @triton.jit(do_not_specialize=["rows", "x_rows", "experts", "top_k"])
 def matmul_kernel(
-    codes,
-    table,
-    absmax,
-    nested_absmax,
-    nested_table,
-    offset,
-    x,
-    bias,
-    counts,
-    gather,
-    y,
-    rows,
-    x_rows,
-    experts,
-    top_k,
-    N,
-    K,
-    BLOCK: tl.constexpr,
-    NESTED_BLOCK: tl.constexpr,
-    LOW_FIRST: tl.constexpr,
-    RUN: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    TILE_M: tl.constexpr,
-    TILE_N: tl.constexpr,
-    TILE_K: tl.constexpr,
-):
+    codes, table, absmax, nested_absmax, nested_table, offset, x, bias, counts, gather, y, rows, x_rows, experts, top_k,
+    N, K,
+    BLOCK: tl.constexpr, NESTED_BLOCK: tl.constexpr, LOW_FIRST: tl.constexpr, RUN: tl.constexpr,
+    TRANSPOSED: tl.constexpr, SEGMENTS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
     """y = x Wᵀ, or x W if TRANSPOSED, for W [N, K]. RUN divides K. A tile of W is always read as it is stored."""
     width, depth = (K, N) if TRANSPOSED else (N, K)
     TILE_OUT: tl.constexpr = TILE_K if TRANSPOSED else TILE_N

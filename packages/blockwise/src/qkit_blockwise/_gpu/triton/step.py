@@ -105,26 +105,10 @@ def _find_slot(slots, count, program):
 
 @triton.jit(do_not_specialize=["slot_count"])
 def step_kernel(
-    slots,
-    slot_count,
-    c,
-    lr,
-    lr_at,
-    clips,
-    squares,
-    signed,
-    unsigned,
-    signed_bounds,
-    unsigned_bounds,
-    RULE: tl.constexpr,
-    P: tl.constexpr,
-    G: tl.constexpr,
-    SKIP_ZEROS: tl.constexpr,
-    STOCHASTIC: tl.constexpr,
-    ROWS: tl.constexpr,
-    LAPS: tl.constexpr,
-    ALIGNED: tl.constexpr,
-):
+    slots, slot_count, c, lr, lr_at, clips, squares, signed, unsigned, signed_bounds, unsigned_bounds,
+    RULE: tl.constexpr, P: tl.constexpr, G: tl.constexpr, SKIP_ZEROS: tl.constexpr, STOCHASTIC: tl.constexpr,
+    ROWS: tl.constexpr, LAPS: tl.constexpr, ALIGNED: tl.constexpr,
+):  # fmt: skip
     """A program takes LAPS tiles of ROWS blocks of one slot. With `squares`, it only writes their Σp² and Σw².
 
     The tables and their bounds are None for float32 states. ALIGNED says that addresses and counts are multiples of 16.

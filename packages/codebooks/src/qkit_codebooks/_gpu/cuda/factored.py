@@ -58,7 +58,7 @@ def plan(tiles: int, few: bool, prologue: Prologue | None, dtypes: tuple[torch.d
     defines: dict[str, int | str] = {"TILES": tiles, "FEW": int(few), "INWARD": int(prologue is not None)}
     defines |= {name.upper(): int(value) if isinstance(value, bool) else f"{value:.9e}f" for name, value in steps}
     defines |= zip(("In", "Out", "Scale", "Extra"), (C_TYPES[dtype] for dtype in dtypes), strict=True)
-    return Kernel(("prelude", "factored"), defines, 32 * tiles, 16 * 144 * tiles + 256, card.pdl)
+    return Kernel(("factored",), defines, 32 * tiles, 16 * 144 * tiles + 256, card.pdl)
 
 
 @functools.cache
@@ -85,10 +85,10 @@ def _transform(
     `chunked` leaves the result as tall.cu reads it.
     """
     rows, device, parts = len(x), x.device, list[Any]()
-    for i, ((source, target), own, extra) in enumerate(zip(offsets, scales, extras, strict=True)):
+    for i, ((source, target), layer_scales, extra) in enumerate(zip(offsets, scales, extras, strict=True)):
         places = x.data_ptr() + source * x.itemsize, out.data_ptr() + target * out.itemsize
-        left = _fragments(n := own.numel(), prologue is not None, device)
-        parts += *places, own, extra, left, row_scales.data_ptr() + 4 * i * rows, n // _WIDTH
+        left = _fragments(n := layer_scales.numel(), prologue is not None, device)
+        parts += *places, layer_scales, extra, left, row_scales.data_ptr() + 4 * i * rows, n // _WIDTH
     tiles, few = -(-max(parts[6::7]) // 16), rows <= _FEW_ROWS
     dtypes = x.dtype, out.dtype, scales[0].dtype, (scales[0] if extras[0] is None else extras[0]).dtype
     kernel, grid = (

@@ -11,7 +11,7 @@
 // Defined by the launcher: WARPS, STRIPS, OCTETS, STAGES, Out, and SETTLED: the kernel just before this one is our
 // transform, which lets this one start only when all earlier writes are done, so weights can be read at once.
 //
-// With GROUPED, D is a stack of experts, and a block's rows of x are one band of a schedule (triton_schedule.py).
+// With GROUPED, D is a stack of experts, and a block's rows of x are one band of a schedule (triton/schedule.py).
 // With JOINT, up to two more matrices follow, each with an x of its own after the first's, and columns of y.
 
 constexpr int THREADS = 32 * WARPS, X_OFFSET = STRIPS * GROUP_BYTES, STAGE_BYTES = X_OFFSET + OCTETS * 512;

@@ -72,7 +72,7 @@ def plan_matmul(
     kind = {"GROUPED": 1} if bands else {"JOINT": 1} if len(downs) > 1 else {}
     defines = code_defines(code, *dtypes[:2]) | tiling | {"Out": C_TYPES[dtypes[2]]} | kind
     size = shared_bytes(strips, stages)
-    return Kernel(("prelude", "fragments", "matmul"), defines, 32 * warps, size, card.pdl)
+    return Kernel(("fragments", "matmul"), defines, 32 * warps, size, card.pdl)
 
 
 def matmul(
@@ -116,7 +116,7 @@ def grouped_matmul(kernel: Kernel, x: Tensor, trellis: Tensor, tlut: Tensor, ban
 def plan_decode(code: Code, entry: torch.dtype, half: torch.dtype, card: Card) -> Kernel:
     warps = _WARPS if card.shared_bytes >= TABLE_BYTES + _WARPS * _STAGING_BYTES else _WARPS // 2
     defines = code_defines(code, entry, half) | {"WARPS": warps}
-    return Kernel(("prelude", "fragments", "decode"), defines, 32 * warps, TABLE_BYTES + warps * _STAGING_BYTES)
+    return Kernel(("fragments", "decode"), defines, 32 * warps, TABLE_BYTES + warps * _STAGING_BYTES)
 
 
 def decode(trellis: Tensor, tlut: Tensor, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:

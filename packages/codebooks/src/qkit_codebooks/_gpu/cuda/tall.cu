@@ -74,7 +74,7 @@ __device__ __forceinline__ void produce(const Job& job, const Tile& tile, Shared
 #pragma unroll 1
   for (int chunk = 0; chunk < job.chunks; ++chunk, ring.advance(), from += step) {
     const u32 full = address(&shared.full[ring.stage]);
-    wait_at(address(&shared.empty[ring.stage]), ring.parity ^ 1);
+    barrier_wait(address(&shared.empty[ring.stage]), ring.parity ^ 1);
     if (lane == 0) arrive_expecting(full, x_bytes + strips * STRIP_BYTES);
     __syncwarp();
     if (lane <= strips) copy_bulk(to + ring.stage * stage_bytes, from, lane ? STRIP_BYTES : x_bytes, full);
@@ -89,13 +89,13 @@ __device__ __forceinline__ void multiply(Sums& sums, int chunks, int warp, Share
   pin(sums);
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk, ring.advance()) {
-    wait_at(address(&shared.full[ring.stage]), ring.parity);
+    barrier_wait(address(&shared.full[ring.stage]), ring.parity);
     const auto& bits = shared.bits[ring.stage][warp % STRIPS];
     const Group groups[] = {Group(bits[0][lane]), Group(bits[1][lane])};
 #pragma unroll
     for (int g = 0; g < 2; ++g) {
-      wait_for_wgmmas<1>();
-      if (g == 1 && held && lane == 0) arrive(held);
+      wgmma_wait<1>();
+      if (g == 1 && held && lane == 0) barrier_arrive(held);
       groups[g].decode(TEAM, a[g][0]), groups[g].decode(2 + TEAM, a[g][1]);
       pin(a[g]);
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -104,8 +104,8 @@ __device__ __forceinline__ void multiply(Sums& sums, int chunks, int warp, Share
     }
     held = address(&shared.empty[ring.stage]);
   }
-  wait_for_wgmmas<0>();
-  if (lane == 0) arrive(held);
+  wgmma_wait<0>();
+  if (lane == 0) barrier_arrive(held);
   pin(sums);
 }
 

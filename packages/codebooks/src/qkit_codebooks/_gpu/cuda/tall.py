@@ -26,7 +26,7 @@ def plan(code: Code, entry: torch.dtype, tokens: int, card: Card) -> Kernel:
     defines = cuda_matmul.code_defines(code, entry, torch.float16)
     defines |= {"TOKENS": tokens, "STAGES": stages, "SUMS": ", ".join(f'"+f"(d[{i}])' for i in range(sums))}
     defines["WGMMA"] = f'"{instruction} {{{d}}}, {{{a}}}, %{sums + 4}, 1, 1, 1, 0;"'
-    files, size = ("prelude", "fragments", "hopper", "tall"), fixed + stages * stage
+    files, size = ("fragments", "hopper", "tall"), fixed + stages * stage
     return Kernel(files, defines, 384, size, pdl=True, needs_hopper=True)
 
 

@@ -20,7 +20,7 @@ def plan(n: int, inward: bool, dtypes: tuple[torch.dtype, ...], card: Card) -> K
     """`dtypes` are those of the input, the output, the scales and the bias."""
     types = zip(("In", "Out", "Scale", "Bias"), (C_TYPES[dtype] for dtype in dtypes), strict=True)
     sizes: dict[str, int | str] = {"LOG_THREADS": n.bit_length() - 6, "NORM": f"{n**-0.5}f", "INWARD": int(inward)}
-    return Kernel(("prelude", "transform"), sizes | dict(types), n // 32, 4 * n + 64, card.pdl)
+    return Kernel(("transform",), sizes | dict(types), n // 32, 4 * n + 64, card.pdl)
 
 
 def transform(

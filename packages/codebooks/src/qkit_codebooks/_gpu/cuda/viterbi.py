@@ -27,7 +27,7 @@ def plan(L: int, k: int, V: int, dtype: torch.dtype, seqs: int, card: Card) -> K
     resident = min((1 << L) // (4 * threads), (card.shared_bytes - cost_bytes) // row_bytes // 4 * 4)
     defines = {"L": L, "STEP_BITS": k, "V": V, "SEQS": seqs, "THREADS": threads, "RESIDENT": resident}
     size = cost_bytes + resident * row_bytes
-    return Kernel(("prelude", "viterbi"), defines | {"Value": C_TYPES[dtype]}, threads, size)
+    return Kernel(("viterbi",), defines | {"Value": C_TYPES[dtype]}, threads, size)
 
 
 def viterbi(x: Tensor, values: Tensor, L: int, k: int, overlap: Tensor | None, states: Tensor, most: int = 8) -> bool:

@@ -28,8 +28,8 @@ def packed_kernel(
     count = tl.load(band + 2)
     if count > 0:
         matrix = trellis + tl.load(band).to(tl.int64) * expert_bytes
-        own = tl.arange(0, BAND)[:, None]
-        item = (tl.load(band + 1) + own).to(tl.int64)
+        row = tl.arange(0, BAND)[:, None]
+        item = (tl.load(band + 1) + row).to(tl.int64)
         feature = tl.program_id(0) % across * ROWS + tl.arange(0, ROWS)[None, :]
         total = tl.zeros((BAND, ROWS), tl.float32)
         for start in range(0, n, COLUMNS):
@@ -38,10 +38,10 @@ def packed_kernel(
                 matrix, tlut, feature, column[:, None], m, n, groups,
                 L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, KERNEL_LAYOUT,
             )  # fmt: skip
-            inside = (own < count) & (column[None, :] < n)
+            inside = (row < count) & (column[None, :] < n)
             inputs = tl.load(x + item * x_stride + column[None, :], mask=inside, other=0.0)
             total = tl.dot(inputs, w.to(inputs.dtype), total, input_precision="ieee")
-        tl.store(y + item * m + feature, total, mask=(own < count) & (feature < m))
+        tl.store(y + item * m + feature, total, mask=(row < count) & (feature < m))
 
 
 def packed_constants(spec: MatrixSpec) -> dict[str, Any]:
@@ -66,20 +66,20 @@ def decoded_kernel(
     band = bands + (tl.program_id(0) // across).to(tl.int64) * 4
     expert, count = tl.load(band) - first_expert, tl.load(band + 2)
     if (count > 0) & (expert >= 0) & (expert < experts):
-        own, column = tl.arange(0, BAND)[:, None], tl.arange(0, COLUMNS)
-        item = (tl.load(band + 1) + own).to(tl.int64)
+        row, column = tl.arange(0, BAND)[:, None], tl.arange(0, COLUMNS)
+        item = (tl.load(band + 1) + row).to(tl.int64)
         feature = tl.program_id(0) % across * FEATURES + tl.arange(0, FEATURES)[None, :]
         left = x + item * x_stride + column[None, :]
         right = matrices + expert.to(tl.int64) * expert_stride
         right += feature.to(tl.int64) * feature_stride + column[:, None].to(tl.int64) * column_stride
         total = tl.zeros((BAND, FEATURES), tl.float32)
         for start in range(0, n, COLUMNS):
-            inputs = tl.load(left, mask=(own < count) & (column[None, :] < n - start), other=0.0)
+            inputs = tl.load(left, mask=(row < count) & (column[None, :] < n - start), other=0.0)
             w = tl.load(right, mask=(feature < m) & (column[:, None] < n - start), other=0.0)
             total = tl.dot(inputs, w, total, input_precision="ieee")
             left += COLUMNS
             right += COLUMNS * column_stride
-        tl.store(y + item * m + feature, total, mask=(own < count) & (feature < m))
+        tl.store(y + item * m + feature, total, mask=(row < count) & (feature < m))
 
 
 @functools.cache

@@ -16,16 +16,9 @@ BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_BATCH = 16, 64, 16
 
 @triton.jit
 def _window(
-    trellis,
-    down,
-    across,
-    groups,
-    at,
-    L: tl.constexpr,
-    K: tl.constexpr,
-    BYTES: tl.constexpr,
-    KERNEL_LAYOUT: tl.constexpr,
-):
+    trellis, down, across, groups, at,
+    L: tl.constexpr, K: tl.constexpr, BYTES: tl.constexpr, KERNEL_LAYOUT: tl.constexpr,
+):  # fmt: skip
     """L bits of tile (down, across) from bit `at` on; past the last byte they come from the first."""
     four = tl.zeros(at.shape, tl.uint32)
     for i in tl.static_range(4):

@@ -159,22 +159,21 @@ def transform(
     out: Tensor,
     transpose: bool,
     shards: int = 1,
-    *,
-    pre: Tensor | None = None,
-    post: Tensor | None = None,
+    scales: Tensor | None = None,
     bias: Tensor | None = None,
     row_scale: Tensor | None = None,
-    normalise: bool = False,
     experts: Tensor | None = None,
     tokens: Tensor | None = None,
 ) -> None:
-    """out = post ⊙ M (pre ⊙ x) + bias on contiguous rows, each times its `row_scale`.
+    """out = scales ⊙ M x + bias, each row times its `row_scale`; or, if transposed, Mᵀ (scales ⊙ x).
 
-    With `normalise`, `row_scale` is instead written, and holds what each row was divided by.
+    The latter is a layer's first step. It writes `row_scale`, which then holds what each row was divided by.
     `experts` and `tokens` come from a `Schedule`. The first picks each row's scales and bias from stacks, and makes
     a row of no expert zero. The second picks its row of x, and makes the `row_scale` of a row of no token NaN.
     """
-    rows, n = len(out), x.shape[1] // shards
+    rows, n, normalise = len(out), x.shape[1] // shards, transpose and scales is not None
+    x, scales, bias = x.contiguous(), *(None if t is None else t.contiguous() for t in (scales, bias))
+    pre, post = (scales, None) if normalise else (None, scales)
     fixed = constants(n, shards, rows <= _FEW_ROWS, out.dtype == torch.float32)
     left, right = _matrices(n, transpose, fixed["PITCH"], x.device)
     programs = _PROGRAMS_PER_PROCESSOR * cards.card_of(x.device).processors

@@ -39,7 +39,7 @@ def viterbi_kernel(
     history += tl.program_id(0).to(tl.int64) * steps * G
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         place = tl.cast(row, tl.int64) * steps
-        own, best = x + place * V, history
+        step_x, best = x + place * V, history
         for start in range(0, G, BLOCK_J):
             opening = tl.zeros((BLOCK_J,), tl.float32)
             if overlap is not None:
@@ -51,21 +51,23 @@ def viterbi_kernel(
                 lowest = tl.full((BLOCK_D, BLOCK_J), float("inf"), tl.float32)
                 for branch in range(0, BRANCHES, BLOCK_D):
                     s = (branch + d[:, None]) * G + start + j[None, :]
-                    lowest = tl.minimum(lowest, _costs(values, own, best, s, STEP_BITS, V))
+                    lowest = tl.minimum(lowest, _costs(values, step_x, best, s, STEP_BITS, V))
                 tl.store(best + G + start + j, tl.min(lowest, 0))
-            own, best = own + V, best + G
+            step_x, best = step_x + V, best + G
         tl.debug_barrier()
 
         if overlap is None:
             state = _cheapest(
-                values, own, best, tl.zeros((), tl.int32), 1, G * BRANCHES, STEP_BITS, V, BLOCK_J * BLOCK_D
+                values, step_x, best, tl.zeros((), tl.int32), 1, G * BRANCHES, STEP_BITS, V, BLOCK_J * BLOCK_D
             )
         else:
-            state = _cheapest(values, own, best, tl.load(overlap + row) & (G - 1), G, BRANCHES, STEP_BITS, V, BLOCK_D)
+            state = _cheapest(
+                values, step_x, best, tl.load(overlap + row) & (G - 1), G, BRANCHES, STEP_BITS, V, BLOCK_D
+            )
         tl.store(states + place + steps - 1, state)
         for back in range(1, steps):
-            own, best = own - V, best - G
-            state = _cheapest(values, own, best, state >> STEP_BITS, G, BRANCHES, STEP_BITS, V, BLOCK_D)
+            step_x, best = step_x - V, best - G
+            state = _cheapest(values, step_x, best, state >> STEP_BITS, G, BRANCHES, STEP_BITS, V, BLOCK_D)
             tl.store(states + place + steps - 1 - back, state)
         tl.debug_barrier()
 

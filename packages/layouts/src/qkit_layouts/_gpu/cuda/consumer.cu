@@ -67,7 +67,8 @@ struct Consumer {
         for (int m = 0; m < WARP_GROUPS; ++m) {
           codes[m].decode(2 * block + step, left);
 #pragma unroll
-          for (int i = 0; i < N / 8 * PLANES; ++i) mma(&sums[m][i / PLANES * 4], left, &right[i][2 * step]);
+          for (int i = 0; i < N / 8 * PLANES; ++i)
+            mma<bf16>(&sums[m][i / PLANES * 4], left, right[i][2 * step], right[i][2 * step + 1]);
         }
     }
   }

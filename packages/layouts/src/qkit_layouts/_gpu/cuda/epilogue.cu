@@ -55,7 +55,7 @@ struct Epilogue {
     if (ACTIVATION != PLAIN) z[0] = activate(z[0], z[1]), z[1] = activate(z[2], z[3]);
     Run run;
 #pragma unroll
-    for (int i = 0; i < OUTPUTS; ++i) narrow(run.values[i], z[i] * staging.factors[first + row]);
+    for (int i = 0; i < OUTPUTS; ++i) run.values[i] = narrow<OUT>(z[i] * staging.factors[first + row]);
     return run;
   }
 

@@ -1,29 +1,6 @@
 // Hopper's instructions, one function each. Addresses in shared memory are 32-bit offsets.
 
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-#define DEVICE __device__ __forceinline__
 constexpr u32 WARP = 0xFFFFFFFF;
-
-struct bf16 {
-  unsigned short bits;
-};
-struct f16 {
-  unsigned short bits;
-};
-using f32 = float;
-
-DEVICE float widen(float v) { return v; }
-DEVICE float widen(bf16 v) { return __uint_as_float(u32(v.bits) << 16); }
-DEVICE float widen(f16 v) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(v.bits));
-  return wide;
-}
-DEVICE void narrow(float& out, float v) { out = v; }
-DEVICE void narrow(bf16& out, float v) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out.bits) : "f"(v)); }
-DEVICE void narrow(f16& out, float v) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(v)); }
 
 // Unlike fminf and fmaxf, these keep a NaN.
 DEVICE float at_most(float v, float limit) {
@@ -61,20 +38,8 @@ DEVICE u32 twice(u32 a, int half) {
   return a;
 }
 
-DEVICE void barrier_init(u32 barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-DEVICE void barrier_arrive(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-DEVICE void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile(
-      "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
 }
 // Lets wgmma see what ordinary instructions have written to shared memory.
 DEVICE void fence_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -105,39 +70,19 @@ DEVICE void prefetch(const uint4* from, u32 bytes) {
 // The right operand of a wgmma: rows of 128 bytes from a 1024-byte boundary, with 16-byte piece i of row r at i ^ r % 8.
 DEVICE u64 describe(u32 address) { return u64(0x40000040) << 32 | 0x10000 | address >> 4; }
 
-// sums[64 × N] += left[64 × 16] · right[16 × N]. cuda_matmul.py writes one out for each N, since asm has no loops.
+// sums[64 × N] += left[64 × 16] · right[16 × N]. matmul.py writes one out for each N, since asm has no loops.
 template <int N>
 DEVICE void wgmma(float (&sums)[N / 2], const u32 (&left)[4], u64 right);
-WGMMA_FOR_EACH_WIDTH  // the launcher writes these out, since the count of operands differs
+WGMMA_FOR_EACH_WIDTH
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING>
-DEVICE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
 
-// One warp's sums[16 × 8] += left[16 × 16] · right[16 × 8]. `left` and `sums` are laid out as a warp's part of a wgmma.
-DEVICE void mma(float* sums, const u32 (&left)[4], const u32* right) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
-      "%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
-}
 // The right operands of two steps. Lane i names piece i / 8 of row i % 8.
 DEVICE void load_right(u32 (&right)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(right[0]), "=r"(right[1]), "=r"(right[2]), "=r"(right[3])
                : "r"(address)
                : "memory");
-}
-
-// Keeps the compiler from moving a use of the register across the asm statements on either side.
-DEVICE void pin(float& v) { asm volatile("" : "+f"(v)::"memory"); }
-DEVICE void pin(u32& v) { asm volatile("" : "+r"(v)::"memory"); }
-template <typename T, int N>
-DEVICE void pin(T (&values)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) pin(values[i]);
 }
 
 // threadIdx.x, read afresh, so that what is derived from it is not hoisted into registers for the whole kernel.

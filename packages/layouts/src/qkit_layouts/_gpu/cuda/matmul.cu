@@ -12,16 +12,15 @@
 constexpr int CONSUMERS = 128 * FEATURE_TEAMS * DEPTH_TEAMS;
 
 extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) matmul(const __grid_constant__ Problem p) {
-  extern __shared__ __align__(1024) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   if (threadIdx.x < STAGES) {
     barrier_init(address(&shared.full[threadIdx.x]), 128);
     barrier_init(address(&shared.empty[threadIdx.x]), CONSUMERS / 32);
   }
   if (BALANCED && threadIdx.x >= CONSUMERS) warm(p);
   __syncthreads();
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
 
   const u32 team = __shfl_sync(WARP, threadIdx.x / 128, 0);
   Schedule<> schedule(p);

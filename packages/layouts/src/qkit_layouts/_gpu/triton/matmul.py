@@ -28,9 +28,9 @@ def _find(counts, tile, rows, experts, TOKENS: tl.constexpr, EXPERTS: tl.constex
         expert, first, end = 0, tile.to(tl.int64) * TOKENS, rows
     else:
         every = tl.arange(0, EXPERTS)
-        own = tl.maximum(tl.load(counts + every, mask=every < experts, other=rows), 0).to(tl.int64)
-        total = tl.cumsum(own, 0)
-        starts, ends = tl.minimum(total - own, rows), tl.minimum(total, rows)
+        loaded = tl.maximum(tl.load(counts + every, mask=every < experts, other=rows), 0).to(tl.int64)
+        total = tl.cumsum(loaded, 0)
+        starts, ends = tl.minimum(total - loaded, rows), tl.minimum(total, rows)
         tiles = (ends - starts + TOKENS - 1) // TOKENS
         left = tile - (tl.cumsum(tiles, 0) - tiles)
         mine = (left >= 0) & (left < tiles)
@@ -49,8 +49,8 @@ def _weights(data, scales, group, chunk, n, k, WARPS: tl.constexpr, NATIVE: tl.c
     row = tl.reshape(16 * group[:, None] + tl.arange(0, 16)[None, :], (16 * GROUPS, 1))
     place = (line.to(tl.int64) * chunks + chunk) * 32 + tl.arange(0, 32)[None, :]
     words, block = tl.load(data + place, mask=line // 4 * 16 < n, other=0), 2 * chunk + tl.arange(0, 2)[None, :]
-    own = tl.load(scales + scale_place(row, block, chunks, WARPS), mask=(row < n) & (32 * block < k), other=0)
-    weights = decode_words(words.to(tl.uint32), own, NATIVE)
+    loaded = tl.load(scales + scale_place(row, block, chunks, WARPS), mask=(row < n) & (32 * block < k), other=0)
+    weights = decode_words(words.to(tl.uint32), loaded, NATIVE)
     if INTERPRETED:
         weights = widen(weights)
     if RAGGED:  # a padding code could overflow under its block's real scale

@@ -22,13 +22,13 @@ from .numbers import bits_of, from_bits, narrow, scale_values, widen
 def _blocks(count, length, inner, BLOCKS: tl.constexpr, INNER: tl.constexpr, RAGGED: tl.constexpr):
     """A program's blocks, as columns. For each: its scale's place, its first element's place on the MX axis of all the
     outer axis, its place on the inner axis, and how many elements it has. `count` is the blocks of one inner place."""
-    own = tl.arange(0, BLOCKS)[:, None]
+    local = tl.arange(0, BLOCKS)[:, None]
     if INNER:  # neighbours in memory are different blocks
         tiles = tl.cdiv(inner, BLOCKS)
-        block, lane = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCKS + own
+        block, lane = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCKS + local
         place, inside = block * inner + lane, lane < inner
     else:
-        block, lane = tl.program_id(0).to(tl.int64) * BLOCKS + own, 0
+        block, lane = tl.program_id(0).to(tl.int64) * BLOCKS + local, 0
         place, inside = block, block < count
     if RAGGED:
         row_blocks = tl.cdiv(length, 32)

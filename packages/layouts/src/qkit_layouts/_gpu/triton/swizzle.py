@@ -63,8 +63,8 @@ def _tile(rows, columns, GROUPS: tl.constexpr, CHUNKS: tl.constexpr):
 @triton.jit
 def _upper_rows(group, GROUPS: tl.constexpr):
     """The rows with a = 0."""
-    own = tl.arange(0, 8 * GROUPS)[:, None]
-    return (16 * (group + own // 8) + own % 8).to(tl.int64)
+    local = tl.arange(0, 8 * GROUPS)[:, None]
+    return (16 * (group + local // 8) + local % 8).to(tl.int64)
 
 
 @triton.jit
@@ -150,25 +150,25 @@ def scale_place(row, block, chunks, WARPS: tl.constexpr):
 
 @triton.jit
 def scales_kernel(
-    plain, swizzled, rows, blocks, matrix_stride, row_stride, block_stride,
+    unswizzled, swizzled, rows, blocks, matrix_stride, row_stride, block_stride,
     WARPS: tl.constexpr, CHUNKS: tl.constexpr, FORWARD: tl.constexpr,
 ):  # fmt: skip
     """A program moves one line of the swizzled matrix, CHUNKS at a time: two groups of 16 rows."""
     chunks, lines = tl.cdiv(blocks, 2), tl.cdiv(rows, 32 * WARPS) * WARPS
     across, tile = tl.cdiv(chunks, CHUNKS), tl.program_id(0)
-    line, chunk, own = tile // across % lines, tile % across * CHUNKS, tl.arange(0, 32)[:, None]
-    row = (line // WARPS * 2 * WARPS + own // 16 * WARPS + line % WARPS).to(tl.int64) * 16 + own % 16
+    line, chunk, local = tile // across % lines, tile % across * CHUNKS, tl.arange(0, 32)[:, None]
+    row = (line // WARPS * 2 * WARPS + local // 16 * WARPS + line % WARPS).to(tl.int64) * 16 + local % 16
     block, byte = (2 * chunk + tl.arange(0, 2 * CHUNKS)[None, :]).to(tl.int64), 64 * chunk + tl.arange(0, 64 * CHUNKS)
-    plain += (tile // across // lines).to(tl.int64) * matrix_stride + row * row_stride + block * block_stride
+    unswizzled += (tile // across // lines).to(tl.int64) * matrix_stride + row * row_stride + block * block_stride
     swizzled += (tile // across).to(tl.int64) * 64 * chunks + byte
     if FORWARD:
-        values = tl.reshape(tl.load(plain, mask=(row < rows) & (block < blocks), other=0), (2, 2, 8, CHUNKS, 2))
+        values = tl.reshape(tl.load(unswizzled, mask=(row < rows) & (block < blocks), other=0), (2, 2, 8, CHUNKS, 2))
         tl.store(swizzled, tl.reshape(tl.permute(values, (3, 0, 2, 4, 1)), (64 * CHUNKS,)), mask=byte < 64 * chunks)
     else:
         values = tl.permute(
             tl.reshape(tl.load(swizzled, mask=byte < 64 * chunks), (CHUNKS, 2, 8, 2, 2)), (1, 4, 2, 0, 3)
         )
-        tl.store(plain, tl.reshape(values, (32, 2 * CHUNKS)), mask=(row < rows) & (block < blocks))
+        tl.store(unswizzled, tl.reshape(values, (32, 2 * CHUNKS)), mask=(row < rows) & (block < blocks))
 
 
 # The groups and chunks that a program swizzles, by the axis that is contiguous.
@@ -209,10 +209,10 @@ def as_words(swizzled: Tensor) -> Tensor:
     return aligned(swizzled).view(-1).view(torch.int32)
 
 
-def _move_scales(plain: Tensor, swizzled: Tensor, warps: int, forward: bool) -> None:
+def _move_scales(unswizzled: Tensor, swizzled: Tensor, warps: int, forward: bool) -> None:
     programs = len(swizzled) * swizzled.shape[1] * ceil_div(swizzled.shape[2], 64 * _SCALE_CHUNKS)
-    sizes = *plain.shape[1:], *plain.stride()
-    launch(scales_kernel, programs, plain, swizzled, *sizes, warps, _SCALE_CHUNKS, forward)
+    sizes = *unswizzled.shape[1:], *unswizzled.stride()
+    launch(scales_kernel, programs, unswizzled, swizzled, *sizes, warps, _SCALE_CHUNKS, forward)
 
 
 def swizzle_scales(scales: Tensor, warps: int) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ...formats import FORMATS, QuantizedWeight, WeightFormat
-from .base import CONTAINERS, Container, container_for
+from .base import CONTAINERS, container_for
 
 
 def adopt(cls: type[WeightFormat], config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
@@ -28,15 +28,7 @@ for _hook in classmethod(adopt), export_config, export:
     setattr(WeightFormat, _hook.__name__, _hook)
 
 
-class Foreign(Container):
-    """Every container, and every format that brings its own."""
-
-    def read(self, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
-        readers = [each.read for each in CONTAINERS] + [kind.adopt for kind in FORMATS.values()]  # type: ignore[attr-defined]
-        return {name: weight for read in readers for name, weight in read(config, tensors).items()}
-
-    def config(self, format: Any, model_type: str, dense_layers: Sequence[str]) -> dict[str, Any] | None:
-        return format.export_config(model_type, dense_layers)
-
-    def write(self, format: Any, name: str, tensors: Mapping[str, Tensor], stacked: bool) -> dict[str, Tensor] | None:
-        return format.export(name, tensors, stacked)
+def read_layers(config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
+    """Takes out of `tensors` the layers that any container knows, or any format that brings its own."""
+    readers = [each.read for each in CONTAINERS] + [kind.adopt for kind in FORMATS.values()]  # type: ignore[attr-defined]
+    return {name: weight for read in readers for name, weight in read(config, tensors).items()}

@@ -63,9 +63,9 @@ class Packer:
 
     def experts(self, module: nn.Module, statistics: ExpertHessians | None) -> dict[str, Task]:
         (hessians, note), tasks = (statistics or ExpertHessians(module)).take(), {}
-        for name, stack, own in zip(self.names[module], stack_names(module), hessians, strict=True):
+        for name, stack, statistic in zip(self.names[module], stack_names(module), hessians, strict=True):
             weights = dense_stack(module, stack).detach()
-            quantize = functools.partial(self.plan.formats[name].quantize_stack, weights, own)
+            quantize = functools.partial(self.plan.formats[name].quantize_stack, weights, statistic)
             tasks[name] = self._task(name, weights, quantize, note)
         return tasks
 

@@ -39,13 +39,13 @@ class _Twins:
 
     @contextlib.contextmanager
     def _diverted(self, module: nn.Module) -> Iterator[None]:
-        own = vars(module).get("forward")  # accelerate puts one there
+        done = vars(module).get("forward")  # accelerate puts one there
         vars(module)["forward"] = functools.partial(self._forward, module, module.forward)
         try:
             yield
         finally:
             del vars(module)["forward"]
-            vars(module).update({"forward": own} if own else {})
+            vars(module).update({"forward": done} if done else {})
 
     def _forward(self, module: nn.Module, dense: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batch = threading.current_thread()
@@ -126,9 +126,9 @@ def quantize_in_order(
             if module in twins.waiting:  # no batch came by
                 pack(module, block)
         twins.stand_ins.clear()
-        place, own = left.pop(block), packed.pop(block)
+        place, done = left.pop(block), packed.pop(block)
         if place not in finished:
-            yield place, {name: own[name] for module in packer.layers(block) for name in packer.names[module]}
+            yield place, {name: done[name] for module in packer.layers(block) for name in packer.names[module]}
 
     with contextlib.ExitStack() as cleanup:
         twins = _Twins(packer, cleanup, windows)

@@ -17,17 +17,9 @@ def _token_columns(WIDTH: tl.constexpr, CHUNK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n_gates"])
 def dispatch_kernel(
-    x,
-    scale,
-    gates,
-    positions,
-    out,
-    n_gates,
-    K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
-    PDL: tl.constexpr,
-):
+    x, scale, gates, positions, out, n_gates,
+    K: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     wait_for_earlier_kernels(PDL)
     token, column = _token_columns(WIDTH, CHUNK)
     row = tl.load(x + token * WIDTH + column, mask=column < WIDTH)

@@ -64,9 +64,9 @@ def _ranks_and_counts(ids, E_PAD: tl.constexpr):
 @triton.jit
 def _flat_gates(tile, tokens, K: tl.constexpr, K_PAD: tl.constexpr, TOKENS: tl.constexpr):
     """The flat id of each of a tile's padded slots, and whether it exists."""
-    own = tl.arange(0, TOKENS * K_PAD)
-    row = tile * TOKENS + own // K_PAD
-    return row * K + own % K_PAD, (row < tokens) & (own % K_PAD < K)
+    local = tl.arange(0, TOKENS * K_PAD)
+    row = tile * TOKENS + local // K_PAD
+    return row * K + local % K_PAD, (row < tokens) & (local % K_PAD < K)
 
 
 @triton.jit
@@ -78,9 +78,9 @@ def _place(gate_scal, gates, positions, gate, inside, weights, ids, ranks, start
     tl.store(gates + gate, -1, mask=unused)
     tl.store(gate_scal + gate, 0.0, mask=unused)
     if GROUPED:  # L2 takes scattered stores slowly, and with few experts sorting makes runs of them
-        own = tl.arange(0, ids.shape[0])
-        order = tl.sort((ids << 16) | own)
-        live, gate = order >= 0, gate - own + (order & 0xFFFF)
+        local = tl.arange(0, ids.shape[0])
+        order = tl.sort((ids << 16) | local)
+        live, gate = order >= 0, gate - local + (order & 0xFFFF)
         position, weights = tl.gather(position, order & 0xFFFF, 0), tl.gather(weights, order & 0xFFFF, 0)
     tl.store(gates + position, gate, mask=live)
     tl.store(gate_scal + position, weights, mask=live)
@@ -160,9 +160,9 @@ def rank_kernel(
         rows = tile * TOKENS + tl.arange(0, TOKENS)[:, None]
         weights, ids = tile_gates(x, given, expert_map, limit, n_rows, rows, E, K, E_PAD, K_PAD, MAPPED, WEIGHTING)
         weights, ids = tl.reshape(weights, (TOKENS * K_PAD,)), tl.reshape(ids, (TOKENS * K_PAD,))
-        ranks, own = _ranks_and_counts(ids, E_PAD)
+        ranks, local = _ranks_and_counts(ids, E_PAD)
         ranks += tl.gather(counts, tl.maximum(ids, 0), 0)
-        counts += own
+        counts += local
         gate, inside = _flat_gates(tile, tokens, K, K_PAD, TOKENS)
         tl.store(positions + gate, (ranks << 16) | ids, mask=inside)
         tl.store(weights_out + gate, weights.to(tl.int32, bitcast=True), mask=inside)
@@ -180,9 +180,9 @@ def scan_kernel(
     for start in range(0, blocks, SCAN_BLOCKS):
         block = start + tl.arange(0, SCAN_BLOCKS)[:, None]
         place = counts + block.to(tl.int64) * E_PAD
-        own = tl.load(place, mask=block < blocks, other=0)
-        tl.store(place, total + tl.cumsum(own, 0) - own, mask=block < blocks)
-        total += tl.sum(own, 0, keep_dims=True)
+        local = tl.load(place, mask=block < blocks, other=0)
+        tl.store(place, total + tl.cumsum(local, 0) - local, mask=block < blocks)
+        total += tl.sum(local, 0, keep_dims=True)
     tl.store(counts + blocks.to(tl.int64) * E_PAD, total)
 
 
