@@ -10,7 +10,18 @@ SOURCES = {path.name: path for path in Path(__file__).parent.parent.glob("packag
 LEAVES = sorted(SOURCES.keys() - {"qkit_modules"})
 # A part of qkit_modules may import only those before it. Those before "hf" do without transformers.
 ORDER = [
-    *("_runtime", "_compat", "formats", "layers", "distributed", "decoding", "hf", "checkpoints", "generation"),
+    *(
+        "_runtime",
+        "_compat",
+        "_memory",
+        "formats",
+        "layers",
+        "distributed",
+        "decoding",
+        "hf",
+        "checkpoints",
+        "generation",
+    ),
     *("evaluation", "quantize", "integrations", "bench", "cli"),
 ]
 FOLDERS = {

@@ -125,7 +125,7 @@ def best_job(source, output, text, device, **settings):
 def test_a_job_stopped_in_any_stage_gives_the_same_bytes(text, tmp_path, device):
     llama = save_tiny("llama", tmp_path / "source", torch.float32)  # bfloat16 would round the tuning of norms away
     written = write_checkpoint(best_job(llama, tmp_path / "unbroken", text, device), silent)
-    assert written.remarks["Recovery"].startswith("lowered")
+    assert written.run.remarks["Recovery"].startswith("lowered")
     assert not torch.equal(*(load(path).model.norm.weight for path in (llama, written.folder)))
     for stop in ("Measuring sensitivity", "Quantizing blocks", "Recovering"):
 

@@ -162,7 +162,7 @@ def test_a_failed_write_leaves_the_old_checkpoint_and_only_the_finished_blocks(
         raise failure
 
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    monkeypatch.setattr(job, "write_weights", fail)
+    monkeypatch.setattr(job, "write_tensors", fail)
     for output in (folder, folder.parent / "new"):
         with pytest.raises(type(failure)):
             quantize(llama, output, text, overwrite=True)

@@ -61,8 +61,7 @@ def test_only_a_checkpoint_is_replaced_and_only_when_asked(qkit, llama, text, tm
 @pytest.fixture
 def refused(qkit, tmp_path, monkeypatch):
     """Checks that `qkit quantize` gives up in one line before it starts any work."""
-    for stage in ("from_text", "from_model"):
-        monkeypatch.setattr(job.calibration, stage, lambda *_: pytest.fail("the work started"))
+    monkeypatch.setattr(job, "work_for", lambda *_, **__: pytest.fail("the work started"))
 
     def check(message, *arguments):
         with pytest.raises(SystemExit, match=f"^qkit: .*{message}"):
@@ -181,8 +180,8 @@ def test_unusable_text(refused, llama, tmp_path, name, data, message):
 def test_text_as_people_save_it(tmp_path, encoding, newline):
     (tmp_path / "a.txt").write_text(TEXT, encoding, newline=newline)
     (tmp_path / "a.jsonl").write_text('{"text": "naïve"}\n\n{"text": "b", "id": 2}\n', encoding, newline=newline)
-    assert read_text(tmp_path / "a.txt") == TEXT
-    assert read_text(tmp_path / "a.jsonl") == "naïve\n\nb\n\n"
+    assert read_text(tmp_path / "a.txt", 10**12) == TEXT
+    assert read_text(tmp_path / "a.jsonl", 10**12) == "naïve\n\nb\n\n"
 
 
 def test_doctor_names_the_kernels_and_the_reason(qkit, device, monkeypatch):

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import itertools
 import types
 import weakref
 
@@ -13,8 +15,10 @@ from qkit_modules.decoding import Transformer
 from qkit_modules.generation import decoder as generation
 from qkit_modules.generation.families import base as families
 from qkit_modules.generation.static import StaticModel, takes_static_cache
+from safetensors.torch import load_file, save_model
 from tiny import tiny_model, tiny_tokenizer
 from torch import nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 PROMPTS = torch.randint(256, (3, 11), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(11) >= torch.tensor([[0], [10], [4]])).long()
@@ -108,8 +112,12 @@ def test_joined_layers_are_held_once_and_still_save(device, tmp_path):
     assert sum(storages.values()) == size
     assert old() is None
     assert first._engine.blocks[0].qkv.products[0].keywords["tensors"]["weight"].data_ptr() in storages
-    assert torch.equal(Decoder(model).generate(PROMPTS.to(device), max_new_tokens=4), tokens)
+    weights = [getattr(model.model.layers[0].self_attn, f"{name}_proj").weight for name in "qkv"]
+    assert [weights[0].data_ptr() + i * weights[0].nbytes for i in range(3)] == [each.data_ptr() for each in weights]
+    assert torch.equal(without_fallback(model, PROMPTS.to(device), max_new_tokens=4), tokens)
     assert held() == storages
+    save_model(model, tmp_path / "plain.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "plain.safetensors", device), model.state_dict(), rtol=0, atol=0)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(qkit_modules.load(tmp_path, device).state_dict(), model.state_dict(), rtol=0, atol=0)
 
@@ -159,11 +167,20 @@ def test_settings_that_the_fused_blocks_lack_are_not_covered():
         assert not families.family_of(tiny_model("llama", **changes))
 
 
-def both_ways(model, **options):
-    results = []
-    for generator in (Decoder(model), model):
+def without_fallback(model, *arguments, **options):
+    """`Decoder.generate`, which must run its own loop."""
+    decoder = Decoder(model)
+    tokens = decoder.generate(*arguments, **options)
+    assert decoder._kept, "the call went to transformers' loop"
+    return tokens
+
+
+def both_ways(model, declined=False, **options):
+    results, decoder = [], Decoder(model)
+    for generator in (decoder, model):
         torch.manual_seed(1)
         results.append(generator.generate(PROMPTS.to(model.device), **{"max_new_tokens": 12} | options))
+    assert (decoder._kept is None) == declined
     assert torch.equal(*results)
     assert not results[0].is_inference()
     return results[0]
@@ -183,7 +200,7 @@ def test_it_returns_what_generate_returns(device):
 def test_streaming(device):
     calls, model = [], model_of("qwen2", device)
     streamer = types.SimpleNamespace(put=calls.append, end=lambda: calls.append(None))
-    tokens = Decoder(model).generate(PROMPTS[:1].to(device), max_new_tokens=5, streamer=streamer)
+    tokens = without_fallback(model, PROMPTS[:1].to(device), max_new_tokens=5, streamer=streamer)
     assert calls.pop() is None
     assert torch.cat([each.flatten() for each in calls]).tolist() == tokens[0].tolist()
 
@@ -191,17 +208,17 @@ def test_streaming(device):
 def test_what_it_cannot_do_goes_to_transformers(device):
     model = model_of("qwen2", device)
     with declining(device, "beam_search"):
-        both_ways(model, num_beams=2)
+        both_ways(model, declined=True, num_beams=2)
     with declining(device, "padding on the left"):
-        both_ways(model, attention_mask=MASK.flip(1).to(device))
+        both_ways(model, declined=True, attention_mask=MASK.flip(1).to(device))
     with declining(device, "return_dict_in_generate"):
         assert Decoder(model).generate(
             PROMPTS.to(device), max_new_tokens=2, return_dict_in_generate=True
         ).sequences.shape == (3, 13)
     with declining(device, "hooks"), model.model.layers[0].register_forward_hook(lambda _, args, out: -out):
-        both_ways(model)
+        both_ways(model, declined=True)
     with declining(device, "no static cache"):
-        both_ways(model_of("mamba", device), max_new_tokens=2)
+        both_ways(model_of("mamba", device), declined=True, max_new_tokens=2)
 
 
 def test_bad_arguments(device):
@@ -234,3 +251,66 @@ def test_after_warming_up_no_size_compiles_anything(device, monkeypatch):
             torch.ones(batch, length, dtype=torch.long, device=device), max_new_tokens=3, eos_token_id=None
         )
         assert tokens.shape == (batch, length + 3)
+
+
+LONG_ROPE = {"original_max_position_embeddings": 16, "short_factor": [1.0] * 16, "long_factor": [3.0] * 16}
+ROPES = {
+    "default": {},
+    "linear": {"factor": 2.0},
+    "llama3": {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 16},
+    "proportional": {"partial_rotary_factor": 0.5},
+    "dynamic": {"factor": 4.0},
+    "longrope": LONG_ROPE | {"factor": 4.0},
+}
+
+
+def test_every_rope_type_is_tested():
+    assert ROPES.keys() == {"default", *ROPE_INIT_FUNCTIONS}
+
+
+@pytest.mark.filterwarnings("ignore:qkit slow path")
+@pytest.mark.parametrize(("kind", "rope"), [*(("llama", rope) for rope in ROPES), ("phi3", "longrope")])
+@pytest.mark.parametrize("steps", [6, 24], ids=["within the first 16 positions", "past them"])
+def test_every_rope_type_gives_transformers_logits(kind, rope, steps, device, monkeypatch):
+    settings = {"rope_parameters": {"rope_type": rope, "rope_theta": 100.0} | ROPES[rope]}
+    settings |= {"max_position_embeddings": 16 if rope == "dynamic" else 64}
+    settings |= {"original_max_position_embeddings": 16} if kind == "phi3" else {}
+    model, logits = model_of(kind, device, **settings), []
+    if device == "cpu" and not families.family_of(model):  # it takes the path that it would on a GPU
+        static = types.SimpleNamespace(transformer=lambda: StaticModel(model))
+        monkeypatch.setattr(generation, "family_of", lambda _: static)
+    for generator in (decoder := Decoder(model)), model:
+        spy = [lambda _, scores: logits.append(scores.clone()) or scores]
+        generator.generate(PROMPTS.to(device), max_new_tokens=steps, eos_token_id=None, logits_processor=spy)
+    assert (decoder._kept is None) == (rope in ("dynamic", "longrope") and steps > 6)
+    torch.testing.assert_close(logits[:steps], logits[steps:], rtol=1e-4, atol=1e-4)
+
+
+def peak_bytes(run, device):
+    """Of the tensors that it allocates."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        run()
+    changes = sorted(
+        (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    return max(itertools.accumulate(size for _, size in changes))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gemma3_text"])
+def test_a_long_prompt_takes_no_more_memory_than_in_generate(kind, device):
+    if device == "cpu" and kind == "gemma3_text":
+        pytest.skip("on a CPU it goes to transformers' loop")
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "max_position_embeddings": 8192}
+    model = model_of(kind, device, "nf4", torch.bfloat16 if device == "cuda" else torch.float32, **sizes)
+    tokens = torch.randint(256, (1, 3000), device=device)
+    runs = functools.partial(without_fallback, model), model.generate
+    for run in runs if device == "cuda" else ():  # cuBLAS keeps a workspace for each stream
+        run(tokens, max_new_tokens=3)
+    ours, theirs = (peak_bytes(functools.partial(run, tokens, max_new_tokens=3), device) for run in runs)
+    assert 0 < ours <= theirs

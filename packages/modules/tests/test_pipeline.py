@@ -1,3 +1,4 @@
+import contextlib
 import threading
 
 import pytest
@@ -24,6 +25,18 @@ def plan_of(model):
     return plan_model(model, Recipe())
 
 
+@contextlib.contextmanager
+def same_experts(model, original):
+    """The original takes the experts that the model has just taken, since a token near a tie could take others."""
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if isinstance(module, qkit_modules.Experts):
+                chosen, twin = [], original.get_submodule(name)
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, args, to=chosen: to.append(args[1:])))
+                hooks.enter_context(twin.register_forward_pre_hook(lambda _, args, of=chosen: (args[0], *of.pop())))
+        yield
+
+
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_any_architecture_round_trips(kind, tmp_path, device):
     source = save_tiny(kind, tmp_path / "source")
@@ -32,15 +45,14 @@ def test_any_architecture_round_trips(kind, tmp_path, device):
     model, original = (qkit_modules.load(path, device, torch.float32) for path in (job.output, source))
     assert packed_parts(model).keys() == written.formats.keys()
     assert len(written.formats) >= (2 if kind == "mamba" else 8)
-    assert not [name for name in written.dense if ".experts." in name]
+    assert not [name for name in written.run.plan.dense if ".experts." in name]
 
     tokens = torch.randint(256, (2, 24), device=device)
     with torch.no_grad():
-        logits, dense = model(tokens).logits, original(tokens).logits
-        if any(".experts." in name for name in written.formats):  # a token near a tie may take another expert
-            assert 1e-4 < ((logits - dense).norm(dim=-1) / dense.norm(dim=-1)).median() < 0.1
-        else:
-            assert 1e-4 < rel(logits, dense) < 0.1
+        with same_experts(model, original):
+            logits, dense = model(tokens).logits, original(tokens).logits
+        assert 1e-4 < rel(logits, dense) < 0.1
+        assert ((logits - dense).norm(dim=-1) / dense.norm(dim=-1)).max() < 0.2
         assert rel(logits, with_decoded_weights(original, model)(tokens).logits) <= 1e-4
     generated = [each.generate(tokens[:1], max_new_tokens=4, do_sample=False) for each in (model, original)]
     assert torch.equal(*generated)

@@ -16,6 +16,7 @@ from .formats.four_bit import FP4Format, NF4Format
 from .formats.int8 import Int8Format
 from .formats.mxfp4 import MXFP4Format
 from .formats.trellis import TrellisFormat
+from .integrations import data_parallel  # noqa: F401 (it patches torch's wrappers)
 from .layers import Experts, Linear4bit, Linear8bitLt, MoE, MXFP4Linear, QuantizedLinear, TrellisLinear
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ _NEED_TRANSFORMERS = {
     "quantize_model": ".integrations.transformers.api",
 }
 _on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.integrations.transformers.quantizer")
+_on_import.follow("transformers.modeling_utils", with_module=f"{__name__}.integrations.transformers.patches")
+_on_import.follow("accelerate.hooks", with_module=f"{__name__}.integrations.accelerate")
 _on_import.follow("peft", with_module=f"{__name__}.integrations.peft.patches")
 
 
@@ -74,6 +77,7 @@ def load(
     """Opens a causal language model as a transformers model in eval mode.
 
     It may be dense, or a checkpoint of qkit, QTIP or bitsandbytes, or gpt-oss in MXFP4. Packed weights stay packed.
+    An adapter in the model's own folder is loaded with it.
 
     Args:
         path_or_id: A folder, or a model's name on the Hugging Face Hub.

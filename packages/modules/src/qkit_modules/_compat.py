@@ -1,4 +1,4 @@
-"""The private parts of transformers, PEFT and torch that this package leans on or patches.
+"""The private parts of transformers, PEFT, accelerate and torch that this package leans on or patches.
 
 A library is imported only when one of its parts is asked for. Protected methods that a subclass of a module overrides,
 such as `_apply`, stay with that subclass.
@@ -8,11 +8,12 @@ import contextlib
 import copy
 import functools
 import pkgutil
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from typing import Any
 
-TESTED = {"transformers": "5.17 to 5.27", "peft": "0.22", "torch": "2.11 to 2.16"}
+TESTED = {"transformers": "5.17 to 5.27", "peft": "0.22", "accelerate": "1.15 and 1.16", "torch": "2.11 to 2.16"}
 OLDEST_PEFT = 0, 22
 
 
@@ -27,7 +28,7 @@ def _leaning_on(library: str) -> Iterator[None]:
 
 def part(path: str) -> Any:
     """The object at a path such as "package.module:name"."""
-    with _leaning_on(path.partition(".")[0]):
+    with _leaning_on(re.split("[.:]", path)[0]):
         return pkgutil.resolve_name(path)
 
 
@@ -49,6 +50,14 @@ PEFT_INJECT = "peft.tuners.tuners_utils:BaseTuner.inject_adapter"
 PEFT_UNLOAD = "peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge"
 PEFT_CONVERT = "peft.utils.transformers_weight_conversion:convert_peft_config_for_transformers"
 PEFT_ALL_LINEAR = "peft.tuners.tuners_utils:_maybe_include_all_linear_layers"
+# These count parameters, and packed weights are buffers.
+PEFT_COUNTS = [f"peft:{kind}.get_nb_trainable_parameters" for kind in ("PeftModel", "PeftMixedModel")]
+TRANSFORMERS_COUNT = "transformers.modeling_utils:ModuleUtilsMixin.num_parameters"
+# These take buffers for small things, which they keep on the GPU or send at every step.
+ACCELERATE_HOOK = "accelerate.hooks:AlignDevicesHook.init_hook"
+DDP_START = "torch.nn.parallel:DistributedDataParallel.__init__"
+DATA_PARALLEL_COPY = "torch.nn:DataParallel.replicate"
+OFFLOADED = "transformers.integrations.accelerate:load_offloaded_parameter"
 WITHOUT_FUNCTION_MODES = "torch._C:DisableTorchFunction"
 
 
@@ -90,6 +99,28 @@ def runs_in_a_graph(model: Any) -> bool:
 @_leaning_on("transformers")
 def pad_token(generation_config: Any) -> Any:
     return generation_config._pad_token_tensor
+
+
+@_leaning_on("accelerate")
+def copy_device_hook(old: Any, new: Any) -> None:
+    """Has a module run where the one that it replaces did."""
+    if hook := getattr(old, "_hf_hook", None):
+        options = {key: getattr(hook, key) for key in ("execution_device", "offload", "io_same_device", "skip_keys")}
+        part("accelerate.hooks:add_hook_to_module")(new, part("accelerate.hooks:AlignDevicesHook")(**options))
+
+
+@contextlib.contextmanager
+def hidden_from_ddp(module: Any, names: Iterable[str]) -> Iterator[list[str]]:
+    """While `DistributedDataParallel` is built. Yields the names that it would not have ignored anyway."""
+    key, attributes = "_ddp_params_and_buffers_to_ignore", vars(module)
+    before, ignored = attributes.get(key), set(getattr(module, key, ()))
+    added = [name for name in names if name not in ignored]
+    attributes[key] = [*ignored, *added]
+    try:
+        yield added
+    finally:
+        del attributes[key]
+        attributes.update({} if before is None else {key: before})
 
 
 def forget_hub_kernels(config: Any) -> None:

@@ -80,8 +80,8 @@ def _panel(axes: Any, results: Sequence[Result]) -> None:
         axes.legend(fontsize=7, framealpha=0.6, ncols=1 + (len(series) > 5))
 
 
-def plot_report(report: Report, folder: Path) -> list[Path]:
-    """Returns the files written. The same report always gives the same bytes."""
+def plot_report(report: Report, folder: Path, source: Path | None = None) -> list[Path]:
+    """Returns the files written, none of which is the `source`. The same report always gives the same bytes."""
     folder.mkdir(parents=True, exist_ok=True)
     written = []
     for suite, results in by_suite(report).items():
@@ -99,5 +99,9 @@ def plot_report(report: Report, folder: Path) -> list[Path]:
             for position, panel in enumerate(panels.values(), 1):
                 _panel(figure.add_subplot(rows, columns, position), panel)
             written.append(folder / f"{Path(suite).name}-{Path(report['device']['type']).name}.svg")
+            if source and written[-1].exists() and written[-1].samefile(source):
+                raise ValueError(
+                    f"plot {folder} must be apart from all that the command reads, but would replace {source}"
+                )
             figure.savefig(written[-1], metadata={"Date": None, "Creator": None})
     return written

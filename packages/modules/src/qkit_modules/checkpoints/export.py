@@ -11,11 +11,22 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from ..hf.experts import is_experts
-from ..hf.folder import is_quantized, model_folder, read_config, read_tokenizer
+from ..hf.folder import (
+    TOKENIZER_FILES,
+    is_quantized,
+    model_folder,
+    read_config,
+    read_files,
+    read_tokenizer,
+    refuse_adapter,
+    settings_folder,
+    usable_path,
+    weight_files,
+)
 from ..hf.structure import is_linear
 from ..hf.swap import packed_formats, packed_parts
-from ..hf.tensor_files import write_weights
-from . import writing
+from ..hf.tensor_files import TensorFiles, write_weights
+from . import destination, writing
 from .loading import open_model
 
 
@@ -23,7 +34,9 @@ class _Export:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         if not is_quantized(config := read_config(folder, trust_remote_code)):
             raise ValueError(f"model {str(folder)!r} must be quantized to be exported, and is dense")
-        self.opened = open_model(folder, config, None, trust_remote_code)
+        self.files = TensorFiles(weight_files(folder))
+        self.files.identity()
+        self.opened = open_model(folder, config, None, trust_remote_code, self.files)
         self.parts, self.dtype = packed_parts(self.opened.model), self.opened.model.dtype
         self.formats: dict[str, Any] = packed_formats(self.opened.model)
         with torch.device("meta"):
@@ -64,17 +77,20 @@ class _Export:
         if not configs or configs[0] is None or any(config != configs[0] for config in configs):
             formats = " and ".join(dict.fromkeys(format.name for format in self.formats.values()))
             raise ValueError(f"transformers has no packed form for this model in {formats}: export it with --dense")
-        return configs[0]
+        # Left out, it would be float32, which is slow and rounds otherwise than the model's own dtype.
+        is_4bit = configs[0].get("load_in_4bit")
+        return ({"bnb_4bit_compute_dtype": str(self.dtype).removeprefix("torch.")} if is_4bit else {}) | configs[0]
 
 
 def export_model(
-    path_or_id: str, output: Path, dense: bool, overwrite: bool, trust_remote_code: bool
+    path_or_id: str, output: Path, dense: bool, overwrite: bool, trust_remote_code: bool, tokenizer: str | None = None
 ) -> tuple[int, int]:
     """Returns how many layers stayed packed, and how many were decoded."""
-    output, folder = output.expanduser().resolve(), model_folder(path_or_id, trust_remote_code)
-    if output == folder.resolve():
-        raise ValueError(f"output must not be the model's own folder, got {output}")
-    writing.check_destination(output, overwrite)
+    output, folder = usable_path("output", output, resolve=True), model_folder(path_or_id, trust_remote_code)
+    tokenizer_folder = folder if tokenizer is None else settings_folder(tokenizer, trust_remote_code)
+    destination.check_apart(output, [folder, tokenizer_folder, *weight_files(folder)])
+    destination.check_destination(output, overwrite)
+    refuse_adapter(folder, "export")
     job = _Export(folder, trust_remote_code)
     opened, dense_state = job.opened, job.dense_model.state_dict()
     kept = {
@@ -90,17 +106,26 @@ def export_model(
     shapes = {name: opened.stored.shapes[name] for name in others}
     shapes |= {key: dense_state[key].to(job.dtype) for key in map(job.dense_key, decoded)}
     shapes |= {key: tensor for tensors in kept.values() for key, tensor in tensors.items()}
-    has_tokenizer = any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
-    tokenizer = read_tokenizer(folder, trust_remote_code) if has_tokenizer else None
+    reader = (
+        read_tokenizer(tokenizer_folder, trust_remote_code)
+        if tokenizer or read_files(tokenizer_folder, TOKENIZER_FILES)
+        else None
+    )
+    files = writing.other_files(folder) | writing.tokenizer_files(tokenizer_folder, reader, trust_remote_code)
 
     def batches() -> Iterator[Mapping[str, Tensor]]:
-        yield from opened.stored.batches(others)
+        for batch in opened.stored.batches(others):
+            for name, tensor in batch.items():
+                opened.check(name, tensor)
+            yield batch
         yield from (job.packed(name) or {} for name in kept)
         yield from map(job.decoded, decoded)
 
     def write(draft: Path) -> None:
-        writing.write_settings(draft, opened.model, tokenizer, quantization)
+        writing.write_settings(draft, opened.model, files, quantization)
         write_weights(draft, shapes, batches())
+        job.files.check_unchanged()
 
-    writing.save(output, write, {}, overwrite)
+    with destination.working_beside(output) as hidden:
+        destination.save(output, hidden, write, {}, overwrite)
     return len(kept), len(decoded)

@@ -1,13 +1,14 @@
 """What a model's matrices are stored as."""
 
-import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
-from ..hf.folder import model_folder, read_config
+from ..hf.folder import read_config, weight_files
 from ..hf.swap import packed_parts
+from ..hf.tensor_files import TensorFiles
 from .loading import open_model
-from .writing import REPORT
+from .report import contents, read_report, verify_files
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,13 @@ class Layer:
     note: str | None
 
 
-def inspect_model(path_or_id: str, trust_remote_code: bool) -> dict[str, Layer]:
+def inspect_model(folder: Path, trust_remote_code: bool) -> dict[str, Layer]:
     """Reads no weights."""
-    folder = model_folder(path_or_id, trust_remote_code)
     opened = open_model(folder, read_config(folder, trust_remote_code), None, trust_remote_code)
     try:
-        report = json.loads((folder / REPORT).read_bytes())
+        report = read_report(folder)
         results, reasons = dict(report["layers"]), dict(report["dense"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         results, reasons = {}, {}
     parts, shapes, layers = packed_parts(opened.model), opened.stored.shapes, {}
     for key, source in opened.sources.items():
@@ -45,3 +45,17 @@ def inspect_model(path_or_id: str, trust_remote_code: bool) -> dict[str, Layer]:
             kind, note = str(tensor.dtype).removeprefix("torch."), None if key == source else f"tied to {source}"
             layers[name] = Layer(list(tensor.shape), kind, 8.0 * tensor.itemsize, None, note or reasons.get(name))
     return layers
+
+
+def verify_model(folder: Path, trust_remote_code: bool) -> str:
+    """Reads everything, and raises ValueError at any damage. Returns what could be checked."""
+    names, files = verify_files(folder), TensorFiles(weight_files(folder))
+    open_model(folder, read_config(folder, trust_remote_code), None, trust_remote_code, files).check_all()
+    files.identity()
+    if names:
+        others = sorted(name for name in contents(folder) - set(names) if (folder / name).is_file())
+        rest = f"; {others[0]} and {len(others) - 1} more were added since, and have none" if others else ""
+        return f"every byte of {len(names)} files matches its checksum{rest}"
+    if files.has_checksums:
+        return f"all {len(files)} tensors match their checksums; the other files have none"
+    return f"it has no checksums, so all that is known is that its {len(files)} tensors fit the model and are finite"

@@ -1,19 +1,29 @@
 """Opens our checkpoints, other libraries', and ordinary models."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-from ..hf.folder import checked_device, first_line, is_quantized, model_folder, read_config, read_tensors
+from .._memory import lack_of_memory
+from ..hf.folder import (
+    first_line,
+    has_adapter,
+    is_quantized,
+    read_config,
+    read_generation_config,
+    weight_files,
+)
 from ..hf.opened import Opened
-from ..hf.stored import Stored
+from ..hf.stored import Stored, check_not_quantized
 from ..hf.swap import state_of, swap_in_empty
+from ..hf.tensor_files import DamagedError, TensorFiles
 from .description import METHOD, formats_in
 from .foreign.format_hooks import read_layers
 
@@ -28,12 +38,18 @@ def _building(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a model's constructor may raise anything about a config
+        if lack_of_memory(error):
+            raise
         raise ValueError(f"cannot build the model in {folder}: {type(error).__name__}: {first_line(error)}") from error
 
 
 def _load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     """An unquantized model on the CPU. Refuses one that transformers would fill up with random weights."""
-    read_tensors(folder)  # for its clear errors about damaged and pickled files
+    files = TensorFiles(weight_files(folder))
+    if files.has_checksums:
+        files.identity()
+    if has_adapter(folder):  # transformers then reports only on the adapter's tensors
+        open_model(folder, copy.deepcopy(config), dtype, trust_remote_code)
     with _building(folder):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -45,6 +61,8 @@ def _load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remo
             ignore_mismatched_sizes=True,
         )
     model, found = loaded
+    with _refusing(folder, config):
+        check_not_quantized(files.shapes, model.state_dict())
     if wrong := sorted({*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])}):
         raise ValueError(
             f"{folder} disagrees with its config: {len(wrong)} tensors are missing or misshapen, {wrong[0]} first"
@@ -52,20 +70,20 @@ def _load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remo
     return model
 
 
-def _adopt(model: Any, folder: Path) -> Callable[[], Mapping[str, Tensor]]:
+def _adopt(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Gives the model the layers of another library's checkpoint, and returns its tensors under our names."""
-    settings, tensors = model.config.to_dict(), read_tensors(folder)
+    settings = model.config.to_dict()
     if not (found := read_layers(settings, tensors)):
         method = (settings.get("quantization_config") or {}).get("quant_method", "qtip")
         raise ValueError(f"it has no layer of qkit, QTIP, bitsandbytes or gpt-oss's MXFP4; quant_method is {method!r}")
-    names = Stored(model, dict)
+    names = Stored(model, {})
     renamed = {name: names.renamed(f"{name}.weight")[0] for name in found}
     found = {
         renamed[name].removesuffix(".weight") if renamed[name] in names.state else name: found[name] for name in found
     }
     tensors |= state_of(model, found)
     swap_in_empty(model, {name: weight.format for name, weight in found.items()})
-    return lambda: tensors
+    return tensors
 
 
 @contextlib.contextmanager
@@ -73,6 +91,8 @@ def _refusing(folder: Path, config: Any) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, RuntimeError) as error:
+        if lack_of_memory(error) or isinstance(error, DamagedError):
+            raise
         verdict = f"checkpoint {folder} is refused" if is_quantized(config) else f"{folder} disagrees with its config"
         raise ValueError(f"{verdict}: {first_line(error)}") from error
 
@@ -82,23 +102,27 @@ def _check_causal(folder: Path, config: Any) -> None:
         raise ValueError(f"{folder} must hold a causal language model, got one of type {config.model_type!r}")
 
 
-def open_model(folder: Path, config: Any, dtype: torch.dtype | None, trust_remote_code: bool) -> Opened:
-    """With no dtype, the model has its own."""
+def open_model(
+    folder: Path, config: Any, dtype: torch.dtype | None, trust_remote_code: bool, files: TensorFiles | None = None
+) -> Opened:
+    """With no dtype, the model has its own. `files` are the folder's weights, if the caller has opened them."""
     _check_causal(folder, config)
-    floats = [t.dtype for t in read_tensors(folder).values() if t.is_floating_point() and t.itemsize > 1]
+    files = TensorFiles(weight_files(folder)) if files is None else files
+    floats = [t.dtype for t in files.shapes.values() if t.is_floating_point() and t.itemsize > 1]
     dtype = dtype or config.dtype or (floats or [torch.float32])[0]
     with _building(folder):
         with init_empty_weights(include_buffers=False):  # some buffers, such as rotary frequencies, are never stored
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
         model.tie_weights()
-        if (folder / "generation_config.json").is_file():
-            model.generation_config = GenerationConfig.from_pretrained(folder)
+        model.generation_config = read_generation_config(folder)
     with _refusing(folder, config):
         description = getattr(config, "quantization_config", None) or {}
         if ours := description.get("quant_method") == METHOD:
             swap_in_empty(model, formats_in(description))
-        files = _adopt(model, folder) if is_quantized(config) and not ours else lambda: read_tensors(folder)
-        return Opened(model, Stored(model, files, converts=not ours), strict=is_quantized(config))
+        elif not is_quantized(config):
+            check_not_quantized(files.shapes, model.state_dict())
+        tensors = _adopt(model, files.mapped()) if is_quantized(config) and not ours else files
+        return Opened(model, Stored(model, tensors, converts=not ours), strict=is_quantized(config))
 
 
 def _load_quantized(folder: Path, config: Any, dtype: torch.dtype | None, trust: bool, device: torch.device) -> Any:
@@ -115,12 +139,8 @@ def _load_quantized(folder: Path, config: Any, dtype: torch.dtype | None, trust:
     return model
 
 
-def load_model(path_or_id: str, device: torch.device | str, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
-    """As `qkit_modules.load`, but transformers is not told that the model is quantized."""
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise ValueError(f"dtype must be a float torch.dtype, got {dtype!r}")
-    device = checked_device(device)
-    folder = model_folder(path_or_id, trust_remote_code)
+def load_model(folder: Path, device: torch.device, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
+    """As `qkit_modules.load`, but a quantized model gets no adapter, and transformers is not told of its layers."""
     config = read_config(folder, trust_remote_code)
     _check_causal(folder, config)
     arguments = folder, config, dtype or default_dtype(device), trust_remote_code

@@ -13,10 +13,7 @@ import typer
 
 from .. import bench as harness
 from .commands import Device, _check_range, _device, app
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+from .terminal import escaping, note, one_line
 
 
 def _list(patterns: list[str]) -> None:
@@ -45,7 +42,7 @@ def _run(patterns: list[str], options: harness.Options, output: Path | None, tab
             if tables and results:
                 print(f"\n{harness.suite_table(suite.name, results)}", file=stdout, flush=True)
             took = f"{len(results)} cases in {time.perf_counter() - start:.1f} s"
-            _note(f"{suite.name}: {took if results or not suite.needs else 'skipped'}")
+            note(f"{suite.name}: {took if results or not suite.needs else 'skipped'}")
     if output:
         harness.write_report(runner.report, output)
     return runner.report
@@ -72,6 +69,7 @@ def _check_destinations(output: Path | None, plot: Path | None, check: bool) -> 
 
 
 @app.command()
+@escaping()
 def bench(
     suites: Annotated[
         list[str] | None, typer.Argument(help="Names or globs, such as routing or '*.experts'.", show_default="all")
@@ -104,14 +102,14 @@ def bench(
         options = harness.Options(checked_device(_device(device)), quick, check)
         report = _run(suites or [], options, output, tables=not as_json)
     if report["absent"]:
-        _note(f"Not installed, so left out: {', '.join(report['absent'])}")
+        note(f"Not installed, so left out: {', '.join(report['absent'])}")
     if as_json:
         print(json.dumps(report))
     if plot:
         from ..bench.plots import plot_report
 
-        _note(f"Wrote {len(plot_report(report, plot))} plots to {plot}")
+        note(f"Wrote {len(plot_report(report, plot, load))} plots to {plot}")
     if failed := harness.failures(report):
         first = f"{failed[0]['suite']}, {harness.label(failed[0])}: {failed[0]['message']}"
-        sys.exit(f"qkit: {len(failed)} of {len(report['results'])} cases failed; the first is {first}")
+        sys.exit(f"qkit: {len(failed)} of {len(report['results'])} cases failed; the first is {one_line(first)}")
     return None

@@ -1,10 +1,14 @@
 """The commands and their options. Each imports transformers only when it runs, so that `--help` does not wait."""
 
+import contextlib
 import ctypes
 import json
 import math
 import platform
+import signal
 import sys
+import threading
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +16,10 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from .._memory import lack_of_memory
 from ..formats import FORMATS
 from .progress import progress_display
+from .terminal import Escaping, escaping, note, one_line, printable
 
 app = typer.Typer(
     help="Compress language models to 2-4 bits and run them.",
@@ -29,6 +35,9 @@ Device = Annotated[
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow the model's folder to bring Python code.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what qkit wrote at the output.")]
+Tokenizer = Annotated[
+    str | None, typer.Option(help="A folder or a name on the Hub to take the tokenizer from.", show_default="the model")
+]
 Seed = Annotated[int, typer.Option(help="Decides every random choice.")]
 
 
@@ -56,13 +65,33 @@ def _share_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
 
 
-def _tokenizer(model: str, trust_remote_code: bool) -> Any:
-    from ..hf.folder import model_folder, read_tokenizer
+def _tokenizer(name: str, trust_remote_code: bool) -> Any:
+    from ..hf.folder import read_tokenizer, settings_folder
 
-    return read_tokenizer(model_folder(model, trust_remote_code), trust_remote_code)
+    return read_tokenizer(settings_folder(name, trust_remote_code), trust_remote_code)
+
+
+def _tokenizer_of(model: str, given: str | None, trust_remote_code: bool) -> Any:
+    from ..hf.folder import model_folder
+
+    return _tokenizer(str(model_folder(model, trust_remote_code)) if given is None else given, trust_remote_code)
+
+
+@contextlib.contextmanager
+def _cleaning_up_when_terminated() -> Iterator[None]:
+    """By default SIGTERM ends Python at once, and runs no `finally`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @app.command()
+@escaping()
 def quantize(
     model: Model,
     output: Output,
@@ -89,6 +118,7 @@ def quantize(
     seed: Seed = 0,
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Compress a model, save it, and report how the saved one does."""
     from ..quantize.job import Job, try_checkpoint, write_checkpoint
@@ -100,7 +130,7 @@ def quantize(
     _check_range("seed", seed, 0, 2**63)
     job = Job(
         model, output, format, bits, effort, calibration, calibration_tokens, own_device(_device(device)), seed,
-        overwrite, trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe,
+        overwrite, trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe, tokenizer,
     )  # fmt: skip
     with progress_display() as progress:
         written = write_checkpoint(job, progress)
@@ -110,6 +140,7 @@ def quantize(
 
 
 @app.command("eval")
+@escaping()
 def evaluate(
     model: Model,
     text: Annotated[Path, typer.Option(help="The text file to score.", show_default=False)],
@@ -119,24 +150,30 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     device: Device = None,
     trust_remote_code: Trust = False,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Measure a model's perplexity on a text, in float32."""
     from ..evaluation import perplexity as evaluation
     from ..generation.sampling import context_length
-    from ..hf.text import read_tokens
+    from ..hf.folder import TOKENIZER_FILES, model_folder, read_config, read_files
+    from ..hf.text import first_tokens
     from ..integrations.transformers.api import load
 
     _quiet_libraries()
     _check_range("windows", windows, 1)
     _check_range("window-length", window_length, 2)
-    tokenizer = _tokenizer(model, trust_remote_code)
-    tokens = read_tokens(text, tokenizer, least=2)
-    if reference is not None and _tokenizer(reference, trust_remote_code).get_vocab() != tokenizer.get_vocab():
+    reader, names = (
+        _tokenizer_of(model, tokenizer, trust_remote_code),
+        [model] if reference is None else [model, reference],
+    )
+    folders = [model_folder(name, trust_remote_code) for name in names]
+    length = min(window_length, *(context_length(read_config(folder, trust_remote_code)) for folder in folders))
+    tokens = first_tokens(text, reader, 2, windows * length)
+    has_its_own = reference is not None and (tokenizer is None or read_files(folders[1], TOKENIZER_FILES))
+    if has_its_own and _tokenizer(str(folders[1]), trust_remote_code).get_vocab() != reader.get_vocab():
         raise ValueError(f"reference must have the same tokenizer as the model, but {reference!r} has another")
-    names = [model] if reference is None else [model, reference]
     models = [load(name, _device(device), torch.float32, trust_remote_code) for name in names]
-    length = min(window_length, *(context_length(each.config) for each in models))
-    parts = [part for part in tokens[: windows * length].split(length) if len(part) > 1]
+    parts = [part for part in tokens.split(length) if len(part) > 1]
     with progress_display() as progress:
         result = evaluation.evaluate(models[0], None if reference is None else models[1], parts, progress)
     if not math.isfinite(result.perplexity + (result.reference_perplexity or 0) + (result.kl or 0)):
@@ -150,6 +187,7 @@ def evaluate(
 
 
 @app.command()
+@escaping()
 def generate(
     model: Model,
     prompt: Annotated[
@@ -162,6 +200,7 @@ def generate(
     device: Device = None,
     seed: Seed = 0,
     trust_remote_code: Trust = False,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Print a model's answer to a prompt."""
     from ..generation.sampling import reply
@@ -175,43 +214,57 @@ def generate(
     given = [each for each in (prompt, prompt_option) if each is not None] or [PROMPT]
     if len(given) > 1:
         raise ValueError(f"give the prompt once, got {prompt!r} and --prompt {prompt_option!r}")
+    reader = _tokenizer_of(model, tokenizer, trust_remote_code)
     loaded = load(model, _device(device), None, trust_remote_code)
     torch.manual_seed(seed)
-    print(reply(loaded, _tokenizer(model, trust_remote_code), given[0], max_new_tokens, temperature, chat=not raw))
+    print(reply(loaded, reader, given[0], max_new_tokens, temperature, chat=not raw))
 
 
 @app.command()
+@escaping()
 def inspect(
     model: Model,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     trust_remote_code: Trust = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Read every byte, and hold it to its checksum.")] = False,
 ) -> None:
     """Show each layer's format, bits and error."""
-    from ..checkpoints.inspection import inspect_model
+    from ..checkpoints.inspection import inspect_model, verify_model
+    from ..hf.folder import has_adapter, model_folder
     from .report import layer_table
 
     _quiet_libraries()
-    layers = inspect_model(model, trust_remote_code)
+    folder = model_folder(model, trust_remote_code)
+    verdict = verify_model(folder, trust_remote_code) if verify else None
+    layers = inspect_model(folder, trust_remote_code)
     print(json.dumps({name: asdict(layer) for name, layer in layers.items()}) if as_json else layer_table(layers))
+    if has_adapter(folder):
+        note("An adapter in the folder is part of the model. The layers above are those under it.")
+    if verdict:
+        (note if as_json else print)(f"Verified: {one_line(verdict)}")
 
 
 @app.command()
+@escaping()
 def export(
     model: Model,
     output: Output,
     dense: Annotated[bool, typer.Option("--dense", help="Decode every layer.")] = False,
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Write a quantized model in a form that transformers opens without qkit."""
     from ..checkpoints.export import export_model
 
     _quiet_libraries()
-    kept, decoded = export_model(model, output, dense, overwrite, trust_remote_code)
-    print(f"Wrote {output}: {kept} layers stay packed, and {decoded} were decoded")
+    with _cleaning_up_when_terminated():
+        kept, decoded = export_model(model, output, dense, overwrite, trust_remote_code, tokenizer)
+    print(f"Wrote {one_line(output)}: {kept} layers stay packed, and {decoded} were decoded")
 
 
 @app.command()
+@escaping()
 def doctor(device: Device = None) -> None:
     """Show which kernel each operation will use here, and why."""
     from ..hf.folder import checked_device
@@ -220,8 +273,22 @@ def doctor(device: Device = None) -> None:
     print(diagnosis(checked_device(_device(device))))
 
 
+def _complaint(error: Exception) -> str | None:
+    """One line for what a user can mend, and None for a fault of ours."""
+    if lack := lack_of_memory(error):
+        return f"out of memory{f': {lack}' if str(lack) else ''}"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}"
+    return str(error) if isinstance(error, ValueError | OSError) else None
+
+
 def main() -> None:
+    # A message about the usage repeats the arguments.
+    is_tame = all(printable(argument) == argument for argument in sys.argv)
     try:
-        app()
-    except (ValueError, OSError, torch.OutOfMemoryError) as error:
-        sys.exit(f"qkit: {' '.join(str(error).split())}")
+        with contextlib.redirect_stderr(sys.stderr if is_tame else Escaping(sys.stderr)):
+            app()
+    except Exception as error:
+        if (complaint := _complaint(error)) is None:
+            raise
+        sys.exit(f"qkit: {' '.join(printable(complaint).split())}")

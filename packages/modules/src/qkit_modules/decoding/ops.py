@@ -13,6 +13,10 @@ from .parts import Attention, Cache
 OPS = Operations(__package__)
 
 
+def has_kernels(device: torch.device) -> bool:
+    return OPS[device] is not reference
+
+
 def _for(kernels: ModuleType, x: Tensor) -> ModuleType:
     return reference if x.dtype == torch.float64 else kernels
 

@@ -1,7 +1,6 @@
 """Linear layers that read one input, as few products as their format allows."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,17 +27,24 @@ def _operands(layer: Any) -> Operands:
 
 
 def _adjoined(tensors: Sequence[Tensor]) -> Tensor:
-    """Their concatenation, of which each becomes a view: the model keeps working, and nothing is held twice."""
-    first, lengths = tensors[0].detach(), [len(tensor) for tensor in tensors]
-    same = all(
-        t.is_contiguous() and t.untyped_storage().data_ptr() == first.untyped_storage().data_ptr() for t in tensors
-    )
-    if same and all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(tensors)):
-        return first.as_strided((sum(lengths), *first.shape[1:]), first.stride())
-    with torch.inference_mode(first.is_inference()), torch.no_grad():
+    """Their concatenation, in whose memory each lives from now on: the model keeps working, and nothing is held twice.
+
+    Each gets a storage object of its own there. As views they would pass for tied weights, which savers refuse or drop.
+    """
+    whole, lengths = getattr(tensors[0].untyped_storage(), "qkit_whole", None), [len(tensor) for tensor in tensors]
+    if whole is not None and len(whole) == sum(lengths):
+        pairs = zip(tensors, whole.split(lengths), strict=True)
+        if all(
+            (t.data_ptr(), t.dtype, t.stride()) == (part.data_ptr(), part.dtype, part.stride()) for t, part in pairs
+        ):
+            return whole
+    with torch.inference_mode(tensors[0].is_inference()), torch.no_grad():
         whole = torch.cat(list(tensors))
-        for tensor, view in zip(tensors, whole.split(lengths), strict=True):
-            tensor.data = view
+        for tensor, part in zip(tensors, whole.split(lengths), strict=True):
+            start = part.storage_offset() * part.itemsize
+            storage = whole.untyped_storage()[start : start + part.nbytes]
+            tensor.data = part.new_empty(0).set_(storage, 0, part.shape)
+    tensors[0].untyped_storage().qkit_whole = whole  # type: ignore[attr-defined]
     return whole
 
 

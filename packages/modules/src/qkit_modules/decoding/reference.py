@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .parts import Attention, Cache
 
+_QUERIES = 128  # that attend at a time, since each has a mask as long as the cache
+
 
 def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -22,12 +24,28 @@ def add_norm(x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor, e
 
 def gate(x: Tensor) -> Tensor:
     gates, ups = x.chunk(2, -1)
-    return F.silu(gates) * ups
+    return F.silu(gates).mul_(ups)
+
+
+def _attend_from(q: Tensor, start: int, states: Tensor, attention: Attention, padding: Tensor) -> Tensor:
+    """For queries [batch, heads, tokens, width] in the slots from `start` on."""
+    (batch, heads, tokens, _), sinks, mask = q.shape, attention.sinks, None
+    first, end = max(start - attention.window + 1, 0), start + tokens
+    keys, values = states[:, :, :, first:end]
+    if tokens > 1 or sinks is not None or padding.any():
+        slots, seen = torch.arange(start, end, device=q.device)[:, None], torch.arange(first, end, device=q.device)
+        oldest = (slots - attention.window + 1).maximum(padding).minimum(slots)  # padding sees only itself
+        mask = ((seen >= oldest) & (seen <= slots))[:, None]
+        if sinks is not None:  # a key and a value of zeros, with the sink as its bias
+            biases = torch.where(mask, 0, -math.inf).expand(-1, heads, -1, -1)
+            mask = torch.cat([biases, sinks.view(-1, 1, 1).expand(batch, -1, tokens, 1)], -1).to(q.dtype)
+            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+    return F.scaled_dot_product_attention(q, keys, values, mask, scale=attention.scale, enable_gqa=True)
 
 
 def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
     """For q, k and v side by side [batch, tokens, ...]: stores k and v after the filled slots, and attends."""
-    heads, kv_heads, width, scale, window, sinks, q_norm, k_norm, eps = attention
+    heads, kv_heads, width, *_, q_norm, k_norm, eps = attention
     batch, tokens, _ = qkv.shape
     end, padding = int(cache.filled) + tokens, cache.padding[:, None, None]
     qk, v = qkv.view(batch, tokens, -1, width).transpose(1, 2).tensor_split([heads + kv_heads], 1)
@@ -38,15 +56,6 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
     qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
     states[0, :, :, end - tokens : end], states[1, :, :, end - tokens : end] = qk[:, heads:], v
 
-    first, mask = max(end - tokens - window + 1, 0), None
-    keys, values = states[:, :, :, first:end]
-    if tokens > 1 or sinks is not None or padding.any():
-        seen = torch.arange(first, end, device=qkv.device)
-        age = slots[:, None] - seen
-        mask = ((age == 0) | ((age > 0) & (age < window) & (seen >= padding)))[:, None]  # padding sees only itself
-        if sinks is not None:  # a key and a value of zeros, with the sink as its bias
-            biases = torch.where(mask, 0, -math.inf).expand(-1, heads, -1, -1)
-            mask = torch.cat([biases, sinks.view(-1, 1, 1).expand(batch, -1, tokens, 1)], -1).to(qkv.dtype)
-            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
-    out = F.scaled_dot_product_attention(qk[:, :heads], keys, values, mask, scale=scale, enable_gqa=True)
-    return out.transpose(1, 2).reshape(batch, tokens, -1)
+    parts = zip(qk[:, :heads].split(_QUERIES, 2), range(end - tokens, end, _QUERIES), strict=True)
+    outs = [_attend_from(q, start, states, attention, padding) for q, start in parts]
+    return (outs[0] if len(outs) == 1 else torch.cat(outs, 2)).transpose(1, 2).reshape(batch, tokens, heads * width)

@@ -80,6 +80,7 @@ class WeightFormat(ABC):
     calibrates: ClassVar[bool] = True  # whether `quantize` has a use for the Hessian
     stacks: ClassVar[bool] = False  # whether it has the methods for experts
     frozen: ClassVar[tuple[str, ...]] = ()  # float tensors that neither train nor change their dtype
+    reserved: ClassVar[Mapping[str, int]] = {}  # for integer tensors, a value that only damage would put there
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

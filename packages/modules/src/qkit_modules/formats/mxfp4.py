@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,7 @@ class MXFP4Format(WeightFormat):
     out_features: int
     in_features: int
     name, calibrates, stacks = "mxfp4", False, True
+    reserved: ClassVar = {"scales": 255}
 
     def __post_init__(self) -> None:
         check_sizes(out_features=self.out_features, in_features=self.in_features)

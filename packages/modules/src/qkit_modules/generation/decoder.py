@@ -13,11 +13,12 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 
 from .. import _compat
 from .._runtime.warning import warn_slow_again
-from ..decoding import Replayed
+from ..decoding import Replayed, Transformer, ops
 from .families.base import family_of
-from .static import CACHE_NAMES, StaticModel, takes_static_cache
+from .static import CACHE_NAMES, StaticModel, steady_length, takes_static_cache
 
-_PREFILL_ROWS = 8192  # tokens in one pass, which bounds the memory of a long prompt
+# Tokens in one pass, which bounds the memory of a long prompt. Only the GPU's fused attention needs no mask for them.
+_PREFILL_ROWS, _MASKED_ROWS = 8192, 1024
 _CAPACITY_STEP = 256  # so that similar lengths share a cache and its graph
 _IMPLIED = "position_ids", *CACHE_NAMES  # what transformers makes for a loop, unless given. Ours makes its own
 _OWN_LOOP = "assistant_model", "custom_generate", "synced_gpus", "token_healing", *_IMPLIED
@@ -135,7 +136,9 @@ class Decoder:
             self._kept = len(tokens), capacity, cache, Replayed(lambda tokens: engine(tokens, cache))
         cache, step = self._kept[2:]
         cache.reset(padding)
-        for chunk in tokens.split(max(_PREFILL_ROWS // len(tokens), 1), 1):
+        is_fused = isinstance(self._engine, Transformer) and ops.has_kernels(tokens.device)
+        rows = _PREFILL_ROWS if is_fused else min(_PREFILL_ROWS, _MASKED_ROWS)
+        for chunk in tokens.split(max(rows // len(tokens), 1), 1):
             logits = self._engine(chunk, cache)
         return logits, step
 
@@ -184,6 +187,8 @@ class Decoder:
         others += [name for name, value in model_kwargs.items() if name not in ignored and value is not None]
         if others:
             raise _DeclinedError(f"{others[0]} is given")
+        if config.max_length - 1 > (steady := steady_length(model.config)):
+            raise _DeclinedError(f"its rotary table changes after {steady} tokens")
         tokens, known = input_ids.to(model.device, torch.long), model.get_input_embeddings().weight.shape[0]
         if not tokens.numel():
             raise ValueError(f"inputs must hold at least one token, got shape {list(tokens.shape)}")

@@ -1,6 +1,7 @@
 """Text from a model: for calibration, and for people."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,17 @@ from ..hf.text import well_formed
 from .decoder import Decoder
 
 _COLDEST = 1e-5  # below this temperature logits overflow, and sampling is greedy anyway
+_ENDINGS = "bos_token_id", "eos_token_id", "pad_token_id", "stop_strings"
+
+
+@contextlib.contextmanager
+def _with_settings(model: Any, settings: Any) -> Iterator[None]:
+    """An argument of `generate` cannot do this: what it leaves unset is taken from the model."""
+    before, model.generation_config = model.generation_config, settings
+    try:
+        yield
+    finally:
+        model.generation_config = before
 
 
 def continue_tokens(model: Any, prompts: Tensor, count: int, choose: Callable[[Tensor], Tensor]) -> Tensor:
@@ -20,12 +32,9 @@ def continue_tokens(model: Any, prompts: Tensor, count: int, choose: Callable[[T
     def force(_: Tensor, logits: Tensor) -> Tensor:
         return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0.0)
 
-    prompts, before = prompts.to(model.device), model.generation_config
-    model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False)
-    try:
+    prompts = prompts.to(model.device)
+    with _with_settings(model, GenerationConfig(max_new_tokens=count, do_sample=False)):
         return model.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[force]).cpu()
-    finally:
-        model.generation_config = before
 
 
 def check_tokens(model: Any, tokens: Tensor | None) -> None:
@@ -35,7 +44,8 @@ def check_tokens(model: Any, tokens: Tensor | None) -> None:
 
 
 def _prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Any:
-    if not (chat and tokenizer.chat_template):
+    is_mistrals = type(tokenizer).__name__ == "MistralCommonBackend"  # it has its chat format in code
+    if not (chat and (is_mistrals or tokenizer.chat_template)):
         return tokenizer(prompt, return_tensors="pt")["input_ids"]
     messages = [{"role": "user", "content": prompt}]
     try:
@@ -53,7 +63,8 @@ def reply(
     chat: bool = True,
     streamed: bool = False,
 ) -> str:
-    """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens.
+    """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens,
+    whatever penalties, beams or banned words the model's settings have.
 
     A `streamed` model loads its blocks in hooks, so `Decoder` would only decline it, with a warning.
     """
@@ -62,16 +73,19 @@ def reply(
     if not 0 < length < limit:
         raise ValueError(f"prompt must have between 1 and {limit - 1} tokens, got {length}")
     check_tokens(model, tokens)
-    settings = {"do_sample": True, "temperature": temperature} if temperature >= _COLDEST else {"do_sample": False}
-    output = (model if streamed else Decoder(model)).generate(
-        tokens,
-        attention_mask=torch.ones_like(tokens),
-        max_new_tokens=min(max_new_tokens, limit - length),
-        num_return_sequences=1,
-        return_dict_in_generate=False,
-        tokenizer=tokenizer,
-        **settings,
-    )
+    settings, options = model.generation_config, {"do_sample": True, "temperature": temperature}
+    if temperature < _COLDEST:
+        settings, options = GenerationConfig(**{key: getattr(settings, key) for key in _ENDINGS}), {"do_sample": False}
+    with _with_settings(model, settings):
+        output = (model if streamed else Decoder(model)).generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=min(max_new_tokens, limit - length),
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            tokenizer=tokenizer,
+            **options,
+        )
     return str(tokenizer.decode(output[0, length:], skip_special_tokens=True))
 
 

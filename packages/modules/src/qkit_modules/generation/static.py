@@ -1,6 +1,7 @@
 """Any other model's own forward pass, over a cache whose state is all in tensors, so a CUDA graph can replay it."""
 
 import inspect
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlid
 from .. import _compat
 
 CACHE_NAMES = "cache", "past_key_values"  # the argument, in later and earlier releases of transformers
+FIXED_ROPES = "default", "linear", "llama3", "yarn", "proportional"  # whose tables do not depend on the length
 
 
 def _cache_name(model: Any) -> str | None:
@@ -30,6 +32,26 @@ def takes_static_cache(model: Any) -> bool:
         and _cache_name(model) is not None
         and all(type(layer) in (StaticLayer, StaticSlidingWindowLayer) for layer in _layers(model))
     )
+
+
+def steady_length(config: Any) -> float:
+    """Up to how many tokens the rotary table stays the same.
+
+    Past that, LongRoPE and dynamic scaling change it, and Phi then reads the whole text again. A graph does neither.
+    """
+    config = config.get_text_config(decoder=True)
+    given = getattr(config, "rope_parameters", None) or {}
+    lengths = [math.inf]
+    for rope in [each for each in given.values() if isinstance(each, dict)] or [given]:  # it may vary by kind of block
+        if (kind := rope.get("rope_type", rope.get("type", "default"))) not in FIXED_ROPES:
+            holders = rope, vars(config)
+            stated = [
+                each.get(key)
+                for each in holders
+                for key in ("original_max_position_embeddings", "max_position_embeddings")
+            ]
+            lengths.append(min(filter(None, stated), default=0) if kind in ("longrope", "dynamic") else 0)
+    return min(lengths)
 
 
 class State(NamedTuple):

@@ -1,7 +1,8 @@
 """A model with no weights yet, beside the stored tensors that fit it."""
 
+import collections
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from .. import _compat
 from ..layers import PackedModule, mismatch
 from .stored import Stored, tied_names
+from .tensor_files import TensorFiles
 
 
 class Opened:
@@ -17,16 +19,17 @@ class Opened:
 
     Attributes:
         sources: For each name in the state dict, that of the stored tensor, which differs if it is tied to another.
+        reserved: For some packed tensors, a value that stands for NaN.
         dtypes: For each name, the dtype in which the model runs it.
     """
 
-    def __init__(self, model: Any, stored: Stored, strict: bool) -> None:
-        """If `strict`, the files may hold nothing that the model has no use for."""
+    def __init__(self, model: Any, stored: Stored, strict: bool, ties: Mapping[str, str] | None = None) -> None:
+        """If `strict`, the files may hold nothing that the model has no use for. `ties` are those yet to be made."""
         self.model, self.stored, self.sources = model, stored, dict[str, str]()
         if unknown := [key for key in stored.unused if strict and not key.endswith("inv_freq")]:
             raise ValueError(f"{unknown[0]} is not a tensor of this model")
         expected = model.state_dict(keep_vars=True)
-        for names in tied_names(model):
+        for names in tied_names(model, ties or {}):
             present = [name for name in names if name in stored.shapes] or names[:1]
             for name in present:
                 if problem := mismatch(name, stored.shapes.get(name), expected[name]):
@@ -49,18 +52,35 @@ class Opened:
         modules = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
         for owner, module in modules.items():
             self.packed |= {f"{owner}.{name}" for part in module.parts.values() for name in part.attributes.values()}
+        self.reserved = {
+            f"{owner}.{attributes[key]}": value
+            for owner, module in modules.items()
+            for format, attributes in module.parts.values()
+            for key, value in format.reserved.items()
+        }
         self.dtypes |= {name: stored.shapes[name].dtype for name in self.packed & self.parameters}
-        tensors = stored.open_files()
         for owner, module in modules.items():
-            for problem in module.wrong_constants(tensors, f"{owner}."):
+            for problem in module.wrong_constants(stored.tensors, f"{owner}."):
                 raise ValueError(problem)
 
+    def check(self, name: str, tensor: Tensor) -> None:
+        if tensor.is_floating_point() and tensor.numel():
+            ends = torch.stack(tensor.aminmax() if tensor.itemsize > 1 else tensor.float().aminmax())
+            is_weight = name in self.parameters or name in self.packed  # a buffer may be a mask of infinities
+            if ends.isnan().any() or (is_weight and ends.isinf().any()):
+                raise ValueError(f"weights must be finite, but {name} holds NaN or infinity")
+        elif name in self.reserved and (tensor == self.reserved[name]).any():
+            raise ValueError(f"weights must be finite, but {name} holds {self.reserved[name]}, which stands for NaN")
+
     def read(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """Copies of the stored tensors, since the files may change under the model. A tied one comes once."""
+        """The stored tensors, checked, in memory of their own. A tied one comes once."""
+        is_mapped = not isinstance(self.stored.tensors, TensorFiles)
         for batch in self.stored.batches(dict.fromkeys(self.sources[name] for name in names)):
-            for name, tensor in batch.items():
-                tensor = tensor.to(device, self.dtypes[name], copy=True, memory_format=torch.contiguous_format)
-                is_weight = name in self.parameters or name in self.packed  # a buffer may be a mask of infinities
-                if is_weight and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-                    raise ValueError(f"weights must be finite, but {name} holds NaN or infinity")
+            for name in list(batch):
+                tensor = batch.pop(name).to(device, self.dtypes[name], copy=is_mapped).contiguous()
+                self.check(name, tensor)
                 yield name, tensor
+
+    def check_all(self) -> None:
+        """Reads every tensor, and keeps none."""
+        collections.deque(self.read(self.sources, torch.device("cpu")), maxlen=0)

@@ -1,22 +1,45 @@
 """A folder's tensors under the names that a model gives them, read a few at a time."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from .tensor_files import TensorFiles
+
 _BATCH_BYTES = 128 << 20
+_OF_QUANTIZERS = re.compile(
+    r"(^|\.)(weight_\w*scale\w*|\w+_scale_inv|qweight|qzeros|weight_packed|SCB|absmax|trellis|tlut)$"
+)
 
 
-def tied_names(model: nn.Module) -> list[list[str]]:
-    """The names in the state dict, grouped by the tensor that they share."""
+def tied_names(model: nn.Module, ties: Mapping[str, str]) -> list[list[str]]:
+    """The names in the state dict, grouped by the tensor that they share, or will share by `ties`."""
     groups: dict[int, list[str]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        groups.setdefault(id(tensor), []).append(name)
+    for name in (state := model.state_dict(keep_vars=True)):
+        groups.setdefault(id(state.get(ties.get(name, name), state[name])), []).append(name)
     return list(groups.values())
+
+
+def check_not_quantized(shapes: Mapping[str, Tensor], known: Container[str] = ()) -> None:
+    """For a model whose config says that it is dense. Loading would drop the scales, and take codes for weights."""
+    coded = {
+        name.rpartition(".")[0]
+        for name, t in shapes.items()
+        if t.itemsize == 1 and t.dim() > 1 and t.dtype != torch.bool
+    }
+    for name in shapes:
+        owner, _, leaf = name.rpartition(".")
+        if name not in known and (_OF_QUANTIZERS.search(name) or (owner in coded and "scale" in leaf)):
+            raise ValueError(
+                f"its tensors are quantized, as {name} shows, but its config has no quantization_config: restore that, "
+                "or start from the dense original"
+            )
 
 
 class Stored:
@@ -27,20 +50,21 @@ class Stored:
         unused: The stored keys that the model has no use for.
     """
 
-    def __init__(self, model: Any, open_files: Callable[[], Mapping[str, Tensor]], converts: bool = True) -> None:
-        """`open_files` maps the files afresh for each read, so that the pages of earlier reads are given back."""
-        self.model, self.open_files, self.unused = model, open_files, list[str]()
+    def __init__(self, model: Any, tensors: Mapping[str, Tensor], converts: bool = True) -> None:
+        self.model, self.tensors, self.unused = model, tensors, list[str]()
         self.rules = get_model_conversion_mapping(model) if converts else []
         self.converters = {key: r for r in self.rules if isinstance(r, WeightConverter) for key in r.source_patterns}
         self.sources: dict[str, list[tuple[str, str | None]]] = {}  # by the first name that they make
-        self.state, tensors = model.state_dict(), open_files()
+        self.state = model.state_dict()
         for key in sorted(tensors, key=dot_natural_key):
             name, pattern = self.renamed(key)
             if name in self.state:
                 self.sources.setdefault(name, []).append((key, pattern))
             else:
                 self.unused.append(key)
-        empty = {key: tensor.to("meta") for key, tensor in tensors.items()}
+        empty = (
+            tensors.shapes if isinstance(tensors, TensorFiles) else {key: t.to("meta") for key, t in tensors.items()}
+        )
         made = {first: self._converted(first, empty) for first in self.sources}
         self.shapes = {name: tensor for each in made.values() for name, tensor in each.items()}
         self.firsts = {name: first for first, each in made.items() for name in each}
@@ -67,10 +91,10 @@ class Stored:
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """In their stored dtype. They may be mapped from the files."""
-        names, tensors, made = list(names), self.open_files(), dict[str, Tensor]()
+        """In their stored dtype. Unless `tensors` is a `TensorFiles`, they may be mapped from the files."""
+        names, made = list(names), dict[str, Tensor]()
         for first in dict.fromkeys(self.firsts[name] for name in names):
-            made |= self._converted(first, tensors)
+            made |= self._converted(first, self.tensors)
         return {name: made[name] for name in names}
 
     def batches(self, names: Iterable[str]) -> Iterator[dict[str, Tensor]]:

@@ -1,7 +1,10 @@
 """Puts packed layers into a model, in place of its dense ones."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 from ..formats import QuantizedWeight, WeightFormat
 from ..layers import PackedModule, attribute, linear_for
@@ -48,6 +51,16 @@ def swap_in(model: Any, packed: Mapping[str, QuantizedWeight]) -> None:
         if len(parts) != 2:
             raise ValueError(f"{owner} must have both its stacks packed, got only {next(iter(parts))}")
         model.set_submodule(owner, packed_experts(modules[owner], parts))
+
+
+def own_config(model: Any) -> None:
+    """Gives the model a copy of its config, which other models may share, before that is changed."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for module in model.modules():
+        for key, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig) and id(value) in copies:
+                setattr(module, key, copies[id(value)])
 
 
 def untie(config: Any) -> None:

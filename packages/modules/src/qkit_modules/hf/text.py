@@ -1,9 +1,11 @@
-"""Reads the text files that users bring."""
+"""Reads the text files that users bring, no further than they are used."""
 
 import codecs
+import io
+import itertools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from torch import Tensor
@@ -15,6 +17,13 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+_LONGEST_LINE = 1 << 26  # of JSON Lines, in characters: a line must be parsed whole
+# Calibration draws on this many characters from the start of a file, or on more for a budget that needs them.
+_REACH = 1 << 24
+# Of those it tokenizes at least so many, in so many even pieces. A tokenizer takes about 160 bytes for each character.
+_SAMPLE, _PIECES = 1 << 20, 64
+_CHARACTERS_PER_TOKEN, _MARGIN_TOKENS = 6, 256  # a cut in the text changes only the tokens near it
 
 
 def well_formed(name: str, text: str) -> str:
@@ -26,43 +35,93 @@ def well_formed(name: str, text: str) -> str:
     return text
 
 
-def _json_lines(path: Path, text: str) -> str:
-    documents = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                documents.append(json.loads(line)["text"] + "\n\n")
-            except (ValueError, KeyError, TypeError) as error:
-                raise ValueError(f'line {number} of {path} must be a JSON object with a "text" string') from error
-            well_formed(f"the text in line {number} of {path}", documents[-1])
-    return "".join(documents)
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, or Unicode with a byte order mark, with any line ends. A .jsonl file gives its `text` fields."""
+def _is_document(line: str) -> bool:
     try:
-        data = path.read_bytes()
-        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+        return isinstance(json.loads(line)["text"], str)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return False
+
+
+def _json_lines(path: Path, start: str, file: TextIO, most: int) -> str:
+    """`start` is the whole lines that have been read already."""
+    documents, count, rest = [], 0, iter(lambda: file.readline(_LONGEST_LINE), "")
+    for number, line in enumerate(itertools.chain(io.StringIO(start), rest), 1):
+        if not line.strip():
+            continue
+        if not _is_document(line):
+            rule = f'a JSON object with a "text" string, in at most {_LONGEST_LINE:,} characters'
+            raise ValueError(f"line {number} of {path} must be {rule}: save one such object a line, or plain text")
+        documents.append(well_formed(f"the text in line {number} of {path}", json.loads(line)["text"]) + "\n\n")
+        if (count := count + len(documents[-1])) >= most:
+            break
+    return "".join(documents)[:most]
+
+
+def _decoded(path: Path, raw: io.BufferedReader, most: int) -> str:
+    start = raw.peek(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    file = io.TextIOWrapper(raw, encoding)
+    try:
+        text = file.read(1 << 12)
+        if "\0" in text:
+            return text
+        if text.lstrip().startswith("{") and "\n" not in text.lstrip():
+            text += file.readline(_LONGEST_LINE)
+        if path.suffix.lower() in _JSON_SUFFIXES or _is_document(text.lstrip().partition("\n")[0]):
+            return _json_lines(path, text + file.readline(_LONGEST_LINE), file, most)
+        pieces, count = [text], len(text)
+        while count < most and (piece := file.read(min(most - count, _SAMPLE))):  # `read` allocates all it is asked for
+            pieces.append(piece)
+            count += len(piece)
+        return "".join(pieces)[:most]
+    except UnicodeDecodeError as error:
+        around = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise ValueError(f"{path} must be text in UTF-8 or UTF-16, but holds {around!r}: save it as UTF-8") from error
+
+
+def read_text(path: Path, most: int) -> str:
+    """The first characters of UTF-8, or of Unicode with a byte order mark, with any line ends.
+
+    JSON Lines, known by its suffix or its first line, gives its `text` fields.
+    """
+    try:
+        with path.open("rb") as raw:
+            text = _decoded(path, raw, most)
     except OSError as error:
         raise ValueError(f"cannot read the text file {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} must be text in UTF-8 or UTF-16, but byte {error.start} is not: save it as UTF-8"
-        ) from error
     if "\0" in text:
         raise ValueError(
             f"{path} holds zero bytes, so it is binary, or UTF-16 with no byte order mark: save it as UTF-8"
         )
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = _json_lines(path, text) if path.suffix.lower() in (".jsonl", ".ndjson") else text
-    if not text.strip():
+    if not text.strip() and len(text) < most:
         raise ValueError(f"{path} must hold some text, but is empty")
     return text
 
 
-def read_tokens(path: Path, tokenizer: Any, least: int) -> Tensor:
-    """The whole file tokenized at once, with no special tokens."""
-    tokens = tokenizer(read_text(path), add_special_tokens=False, verbose=False)["input_ids"]
+def _tokenized(path: Path, text: str, tokenizer: Any, least: int) -> Tensor:
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     if len(tokens) < least:
         raise ValueError(f"{path} is too short: it must have at least {least} tokens, and has {len(tokens)}")
     return torch.tensor(tokens)
+
+
+def first_tokens(path: Path, tokenizer: Any, least: int, most: int) -> Tensor:
+    """As if the whole file were tokenized at once, with no special tokens."""
+    length = _CHARACTERS_PER_TOKEN * (most + _MARGIN_TOKENS)
+    text = read_text(path, 16 * length)  # it is read once, since it may be a pipe
+    while length < len(text) and len(tokens := _tokenized(path, text[:length], tokenizer, 0)) < most + _MARGIN_TOKENS:
+        length *= 2
+    return (tokens if length < len(text) else _tokenized(path, text, tokenizer, least))[:most]
+
+
+def spread_tokens(path: Path, tokenizer: Any, least: int, wanted: int) -> Tensor:
+    """All of a short file's tokens. A long one gives `wanted` or more, from even pieces that keep their order."""
+    length = max(_SAMPLE, _CHARACTERS_PER_TOKEN * wanted)
+    text = read_text(path, max(_REACH, 16 * length))
+    while length < len(text):
+        starts = (i * len(text) // _PIECES for i in range(_PIECES))
+        tokens = torch.cat([_tokenized(path, text[at : at + length // _PIECES], tokenizer, 0) for at in starts]).long()
+        if len(tokens) >= wanted:
+            return tokens
+        length *= 2
+    return _tokenized(path, text, tokenizer, least)

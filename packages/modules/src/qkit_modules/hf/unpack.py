@@ -1,13 +1,17 @@
 """Gives a quantized model dense layers again."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .. import _compat
 from ..layers import PackedModule, attribute
+from .swap import own_config
 
 
 def _empty_twins(model: Any) -> dict[str, nn.Module]:
@@ -16,27 +20,45 @@ def _empty_twins(model: Any) -> dict[str, nn.Module]:
         return dict(type(model)(model.config).named_modules())
 
 
-def _fill(twin: Any, part: str, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+def _fill(twin: Any, part: str, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, trains: bool) -> None:
     weight = weight.mT if isinstance(twin, Conv1D) or (part and twin.is_transposed) else weight
     for key, tensor in {"weight": weight, "bias": bias}.items():
         if tensor is not None:
-            setattr(twin, attribute(part, key), nn.Parameter(tensor.detach().to(dtype).contiguous(), False))
+            setattr(
+                twin,
+                attribute(part, key),
+                nn.Parameter(tensor.detach().to(dtype).contiguous(), trains or tensor.requires_grad),
+            )
 
 
 def restore_layers(model: Any, layers: Mapping[str, nn.Linear]) -> None:
     """Gives merged layers, each of which is an nn.Linear, the class that the architecture has there."""
     twins = _empty_twins(model)
     for name, layer in layers.items():
-        _fill(twins[name], "", layer.weight, layer.bias, layer.weight.dtype)
+        _fill(twins[name], "", layer.weight, layer.bias, layer.weight.dtype, trains=False)
         model.set_submodule(name, twins[name].train(layer.training))
+
+
+def _cast(model: Any, dtype: torch.dtype) -> None:
+    """As if it had been loaded so. `to` would also round rotary frequencies, and what must stay in float32."""
+    wide = _compat.float32_patterns(model, dtype)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
+            tensor.data = tensor.to(torch.float32 if any(re.search(pattern, name) for pattern in wide) else dtype)
 
 
 @torch.no_grad()
 def decode_layers(model: Any, dtype: torch.dtype) -> None:
-    twins = _empty_twins(model)
+    """The decoded layers train. One that was offloaded is kept in the CPU's memory, and runs where it did."""
+    own_config(model)
+    twins, needs_cast = _empty_twins(model), dtype != model.dtype
     for name in [name for name, module in model.named_modules() if isinstance(module, PackedModule)]:
-        module = model.get_submodule(name)
-        for part, (format, _) in module.parts.items():
-            weight, bias = format.dequantize(module.tensors(part)), getattr(module, attribute(part, "bias"))
-            _fill(twins[name], part, weight, bias, dtype)
-        model.set_submodule(name, twins[name].train(module.training))
+        module, twin = model.get_submodule(name), twins[name]
+        with align_module_device(module):
+            for part, (format, _) in module.parts.items():
+                weight, bias = format.dequantize(module.tensors(part)), getattr(module, attribute(part, "bias"))
+                _fill(twin, part, weight, bias, dtype, trains=True)
+        _compat.copy_device_hook(module, twin)
+        model.set_submodule(name, twin.train(module.training))
+    if needs_cast:
+        _cast(model, dtype)

@@ -138,6 +138,14 @@ class MoE(nn.Module):
         self.renormalize, self.scale = renormalize, scale
         self._select(torch.zeros(0, experts.num_experts, device="cpu"), None)  # refuses bad settings now
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The correction keeps its dtype. It is large beside the scores, so rounding it would pick other experts."""
+        before = self.correction
+        super()._apply(fn, recurse)
+        if before is not None and self.correction is not None and self.correction.itemsize < before.itemsize:
+            self.correction = before.to(self.correction.device)
+        return self
+
     def _select(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return select_experts(
             logits,

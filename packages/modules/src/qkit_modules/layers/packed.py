@@ -1,5 +1,6 @@
 """What every module that holds packed weights has to do: check them, move them, and save them."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -89,6 +90,10 @@ class PackedModule(nn.Module):
         """Puts the tensors in the order that their device reads fastest. Moving and loading do this by themselves."""
         self._buffers.update(self._rearranged(stored=False))
 
+    def restore_stored_order(self) -> None:
+        """The inverse of `arrange`."""
+        self._buffers.update(self._rearranged(stored=True))
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self._buffers)
         super()._apply(fn, recurse)
@@ -133,3 +138,13 @@ class PackedModule(nn.Module):
             for name in as_stored:
                 if (old := held[name]) is not None:
                     self._buffers[name] = old.copy_(getattr(self, name))
+
+
+def uncounted_weights(model: nn.Module) -> int:
+    """How many more parameters the model would have if its packed layers were dense."""
+    count = 0
+    for module in model.modules():
+        for format, attributes in module.parts.values() if isinstance(module, PackedModule) else ():
+            count += math.prod(format.shape) * getattr(module, "num_experts", 1)
+            count -= sum(p.numel() for name, p in module.named_parameters(recurse=False) if name in attributes.values())
+    return count

@@ -1,6 +1,7 @@
 """The layers that need no calibration. Each is built like an nn.Linear, and quantizes a dense weight that it loads."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -139,6 +140,7 @@ class Linear8bitLt(_RoundedLinear):
     serves = Int8Format
     format: Int8Format
     has_fp16_weights = False
+    state = SimpleNamespace()  # accelerate knows this class by its name, and clears bitsandbytes' caches here
 
     def __init__(
         self,

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ..formats import WeightFormat
 from ..generation.sampling import check_tokens, context_length
-from ..hf.folder import is_quantized, model_folder, read_tokenizer
-from ..hf.swap import swap_in
-from ..hf.text import read_tokens
+from ..hf.folder import is_quantized, read_tokenizer, settings_folder
+from ..hf.swap import own_config, swap_in
 from .calibration import tokens as tokens_from
 from .passes.order import run_passes
 from .passes.state import Run
@@ -30,13 +29,12 @@ def _windows(model: Any, given: Any, tokenizer: Any, asked: int | None, effort: 
     if tokenizer is None:
         if not model.name_or_path:
             raise ValueError("tokenizer must be given for a model that has no folder, unless calibration is token ids")
-        tokenizer = read_tokenizer(model_folder(model.name_or_path), trust_remote_code=False)
-    tokens_from.check_budget(asked)
+        tokenizer = read_tokenizer(settings_folder(model.name_or_path, False), trust_remote_code=False)
+    tokens_from.check_budget(asked, sampled=given is None)
     budget, context = asked or tokens_from.budget(model, effort, sampled=given is None), context_length(model.config)
     if given is None:
         return tokens_from.from_model(model, tokenizer, budget, context, seed, lambda *_: None).used
-    check_tokens(model, text := read_tokens(Path(given), tokenizer, tokens_from.LEAST_TOKENS))
-    return tokens_from.from_text(text, tokenizer, budget, context).used
+    return tokens_from.from_file(model, Path(given), tokenizer, budget, context).used
 
 
 def quantize_in_place(
@@ -62,6 +60,7 @@ def quantize_in_place(
                 run := Run(model, plan, recipe, _windows(*arguments) if plan.calibrates else None, seed, InMemory())
             )
         packed = {name: weight for block in run.blocks() for name, weight in block.items()}
+        own_config(model)
         swap_in(model, packed)
         for name, tensor in run.norms().items():
             model.get_parameter(name).detach().copy_(tensor)

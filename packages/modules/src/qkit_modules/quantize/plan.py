@@ -1,6 +1,7 @@
 """Decides which of a model's layers can be packed, by looking and by a trial run, and in which format."""
 
 import contextlib
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -103,6 +104,7 @@ class Plan:
         inputs: For a linear layer, the first of those that read the same tensor.
         sizes: The number of weights in each of `formats`.
         budgets: The fractional bits of those that have them; their format is at first that of the width below.
+        ignored: By each pattern that asks in vain for layers to be quantized, the reason.
     """
 
     formats: dict[str, WeightFormat]
@@ -111,6 +113,7 @@ class Plan:
     inputs: dict[nn.Module, nn.Module]
     sizes: dict[str, int] = field(default_factory=dict)
     budgets: dict[str, float] = field(default_factory=dict)
+    ignored: dict[str, str] = field(default_factory=dict)
 
     @property
     def calibrates(self) -> bool:
@@ -190,5 +193,10 @@ def plan_model(model: Any, recipe: Recipe) -> Plan:
     recipe.check_names([*plan.formats, *plan.dense])
     if not plan.formats:
         raise ValueError(f"model has no layer that can be quantized ({'; '.join(dict.fromkeys(plan.dense.values()))})")
+    for pattern, name in recipe.fruitless(
+        plan.formats, [name for name, why in plan.dense.items() if why != _BY_RECIPE]
+    ):
+        plan.ignored[pattern] = f"it does nothing, since all that it matches stays dense ({name}: {plan.dense[name]})"
+        warnings.warn(f"pattern {pattern!r}: {plan.ignored[pattern]}", stacklevel=2)
     plan.blocks.extend(module for name, module in layers.items() if module is head and name in plan.formats)
     return plan

@@ -1,7 +1,7 @@
 """Which format each layer gets."""
 
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +11,7 @@ from ..formats import WeightFormat, format_named
 from ..hf.text import read_text
 
 DEFAULT_FORMAT = "trellis"
+_LONGEST = 1 << 22  # characters
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -107,6 +108,12 @@ class Recipe:
     def at_width(self, name: str, shape: tuple[int, int], width: int) -> WeightFormat:
         return self._plan(self._rule(name) or Rule(()), shape, width)
 
+    def fruitless(self, packed: Iterable[str], refused: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Each pattern that asks for layers and gets none, with one of those `refused` that it matches."""
+        for pattern in (*self.include, *(pattern for rule in self.layers if not rule.skip for pattern in rule.match)):
+            if not any(_matches(name, [pattern]) for name in packed):
+                yield from [(pattern, name) for name in refused if _matches(name, [pattern])][:1]
+
     def check_names(self, names: Sequence[str]) -> None:
         """A pattern that matches nothing is a typing error, which would cost a whole run."""
         for pattern in (*self.include, *self.exclude, *(pattern for rule in self.layers for pattern in rule.match)):
@@ -116,8 +123,10 @@ class Recipe:
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
+    if len(text := read_text(path, _LONGEST + 1)) > _LONGEST:
+        raise ValueError(f"recipe {path} must have at most {_LONGEST:,} characters, and has more")
     try:
-        data = tomllib.loads(read_text(path))
+        data = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"recipe {path} must be TOML: {error}") from error
     return _checked(Recipe, data, f"recipe {path}")

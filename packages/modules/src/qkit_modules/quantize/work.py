@@ -2,20 +2,18 @@
 
 import contextlib
 import json
-import shutil
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from filelock import FileLock, Timeout
+import torch
 from torch import Tensor
 
-from ..hf.folder import read_file
-from ..hf.tensor_files import write_files
+from ..checkpoints.destination import working_beside
+from ..hf.tensor_files import DamagedError, TensorFiles, write_files
 from .ranks import Ranks
 
-_SETTINGS, _LOCK = "settings", "lock"
+_SETTINGS, _RECORD = "settings", "/"  # no tensor has that name
 
 
 class Store(Protocol):
@@ -56,60 +54,60 @@ class OnFirstRank:
             self.store.put(name, tensors, record)
 
     def get(self, name: str) -> tuple[dict[str, Tensor], Any]:
-        def read() -> tuple[dict[str, Tensor], Any]:
-            tensors, record = self.store.get(name)
-            return {key: tensor.clone() for key, tensor in tensors.items()}, record  # or each would bring its file
-
-        return self.ranks.first(read)
+        return self.ranks.first(lambda: self.store.get(name))
 
 
 class Work:
-    """A store whose entries are on the disk whole, or not at all."""
+    """A store on the disk. An entry that is damaged counts as absent, and so is made again."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._sound: set[str] = set()
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
     def __contains__(self, name: str) -> bool:
-        return self._path(name).exists()
+        if name not in self._sound and self._path(name).exists():
+            with contextlib.suppress(DamagedError):
+                self.get(name)
+        return name in self._sound
 
     def put(self, name: str, tensors: Mapping[str, Tensor], record: Any = None) -> None:
+        # As a tensor, the record gets a checksum too.
+        tensors = {**tensors, _RECORD: torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)}
         unfinished = self.folder / "unfinished"
         try:
-            write_files({unfinished: tensors}, [tensors], record=json.dumps(record))
+            write_files({unfinished: tensors}, [tensors])
             unfinished.replace(self._path(name))
         finally:
             unfinished.unlink(missing_ok=True)
+        self._sound.add(name)
 
     def get(self, name: str) -> tuple[dict[str, Tensor], Any]:
-        tensors, metadata = read_file(self._path(name))
-        return tensors, json.loads(metadata["record"])
+        try:
+            if not (files := TensorFiles([self._path(name)])).has_checksums:
+                raise DamagedError(f"{self._path(name)} has lost its checksums")
+            tensors = dict(files)
+        except (DamagedError, FileNotFoundError) as error:
+            raise DamagedError(f"{error}; the same command makes it again, and goes on") from error
+        self._sound.add(name)
+        record = json.loads(tensors.pop(_RECORD).numpy().tobytes())
+        return tensors, record
 
     def clear(self) -> None:
         self._path(_SETTINGS).unlink(missing_ok=True)  # first, so that nothing half cleared is trusted
         for path in self.folder.glob("*.safetensors"):
             path.unlink()
-
-    def drop_drafts(self) -> None:
-        """The half-written checkpoints of a job that was killed, which would fill the disk."""
-        for path in self.folder.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
+        self._sound.clear()
 
 
 @contextlib.contextmanager
 def work_for(output: Path, settings: Mapping[str, Any], restart: bool) -> Iterator[Work]:
     """Beside `output`. It is removed when the job ends well, or has nothing to keep."""
-    work = Work(output.with_name(f".{output.name[:32]}.{zlib.crc32(bytes(output)[-len(output.name) :]):08x}.partial"))
-    work.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(work.folder / _LOCK).acquire(timeout=0)
-    except Timeout as error:
-        raise ValueError(f"output {output} is being written by another qkit") from error
-    with lock:
-        settings = json.loads(json.dumps(settings))
+    with working_beside(output) as folder:
+        work, settings = Work(folder), json.loads(json.dumps(settings))
+        (folder / "unfinished").unlink(missing_ok=True)
         before = work.get(_SETTINGS)[1] if _SETTINGS in work else None
         if before != settings:
             if before is not None and not restart:
@@ -120,15 +118,13 @@ def work_for(output: Path, settings: Mapping[str, Any], restart: bool) -> Iterat
                 )
             work.clear()
             work.put(_SETTINGS, {}, settings)
-        work.drop_drafts()
         try:
             yield work
         except BaseException as error:
-            if len(list(work.folder.glob("*.safetensors"))) == 1:
-                shutil.rmtree(work.folder)
+            if len(list(folder.glob("*.safetensors"))) == 1:
+                work.clear()
             elif isinstance(error, OSError):
-                kept = f"the finished blocks are kept in {work.folder}, and the same command goes on from them"
-                raise OSError(error.errno, f"{error.strerror or error}; {kept}") from error
+                kept = f"the finished blocks are kept in {folder}, and the same command goes on from them"
+                raise OSError(error.errno, f"{error.strerror or error}; {kept}", error.filename) from error
             raise
         work.clear()
-        shutil.rmtree(work.folder)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ...decoding import Attention, Block, GatedMLP, Projection, RoutedMLP, Transformer
 from ...layers import Experts, MoE
+from ..static import FIXED_ROPES
 
 # By the module of transformers that defines each architecture. A test holds each to its own forward pass.
 FAMILIES: dict[str, type["Family"]] = {}
-_FIXED_ROPES = "default", "linear", "llama3", "yarn"  # the others change with the length of the sequence
 _WIDEST_HEAD = 256
 
 
@@ -50,7 +50,7 @@ class Family:
             all(type(part).__module__ == type(self.model).__module__ for part in (core, core.norm, *parts))
             and self.config.hidden_act in ("silu", "swish")
             and getattr(self.config, "is_causal", True)
-            and core.rotary_emb.rope_type in _FIXED_ROPES
+            and core.rotary_emb.rope_type in FIXED_ROPES
             and 2 * len(core.rotary_emb.inv_freq) == core.layers[0].self_attn.head_dim <= _WIDEST_HEAD
         )
 

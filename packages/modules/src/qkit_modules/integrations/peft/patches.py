@@ -14,6 +14,7 @@ from torch import nn
 
 from ... import _compat
 from ...layers import Experts, PackedModule, QuantizedLinear
+from ...layers.packed import uncounted_weights
 
 _RECENT = tuple(map(int, peft.__version__.split(".")[:2])) >= _compat.OLDEST_PEFT
 
@@ -99,7 +100,14 @@ def _inject(inject: Any, tuner: Any, model: nn.Module, adapter_name: str, *args:
     return result
 
 
+def _count(count: Any, model: Any) -> tuple[int, int]:
+    trainable, total = count(model)
+    return trainable, total + uncounted_weights(model)
+
+
 if _RECENT:
+    for _path in _compat.PEFT_COUNTS:
+        _compat.patches(_path)(_count)
 
     @_compat.patches(_compat.PEFT_CONVERT)
     def _convert(convert: Any, peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -1,23 +1,47 @@
 """Functions that leave a model as `from_pretrained` would have returned it."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import is_peft_available
 
 from ...checkpoints.description import METHOD, describe, formats_in
 from ...checkpoints.loading import load_model
-from ...hf.swap import packed_formats
+from ...hf.folder import ADAPTER, ADAPTER_WEIGHTS, checked_device, has_adapter, model_folder
+from ...hf.swap import own_config, packed_formats
+from ...hf.tensor_files import TensorFiles
 from ...hf.unpack import restore_layers
 from ...quantize.in_memory import quantize_in_place
 from .quantizer import QkitConfig, mark_dense, mark_quantized
 
 
+def _check_adapter(folder: Path) -> None:
+    """Without PEFT, transformers would pass over the adapter in silence."""
+    if not is_peft_available():
+        raise ValueError(f"{folder} holds an adapter, which is part of the model: install peft, or move {ADAPTER} away")
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise ValueError(
+            f"{folder} has an {ADAPTER}, so it must have {ADAPTER_WEIGHTS}; pickled weights are never opened"
+        )
+    TensorFiles([folder / ADAPTER_WEIGHTS])
+
+
 def load(path_or_id: str, device: torch.device | str, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     """See `qkit_modules.load`."""
-    model = load_model(path_or_id, device, dtype, trust_remote_code)
-    return mark_quantized(model, describe(formats)) if (formats := packed_formats(model)) else model
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ValueError(f"dtype must be a float torch.dtype, got {dtype!r}")
+    device, folder = checked_device(device), model_folder(path_or_id, trust_remote_code)
+    if has_adapter(folder):
+        _check_adapter(folder)
+    model = load_model(folder, device, dtype, trust_remote_code)
+    if formats := packed_formats(model):  # `from_pretrained` has loaded a dense model, with its adapter
+        mark_quantized(model, describe(formats))
+        if has_adapter(folder):
+            model.load_adapter(str(folder))
+    return model.eval()
 
 
 def quantize_model(
@@ -52,6 +76,7 @@ def settle(model: Any) -> None:
     """Keeps the config true after adapters have been merged into some of the layers."""
     if getattr(model, "quantization_method", None) != METHOD:
         return
+    own_config(model)
     listed, packed = formats_in(model.config.quantization_config.to_dict()), packed_formats(model)
     if merged := {name: m for name, m in model.named_modules() if name in listed and name not in packed}:
         restore_layers(model, merged)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -69,21 +70,36 @@ class QkitQuantizer(HfQuantizer):
     quantization_config: QkitConfig
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        from ...hf.folder import read_file
+        """Refuses what `load` does. transformers would only warn of a missing tensor, and looks at no values."""
         from ...hf.opened import Opened
-        from ...hf.stored import Stored
+        from ...hf.stored import Stored, check_not_quantized
         from ...hf.swap import swap_in_empty
+        from ...hf.tensor_files import TensorFiles
 
-        if self.pre_quantized:
-            swap_in_empty(model, formats_in(self.quantization_config.to_dict()))
-            if files := kwargs.get("checkpoint_files"):  # transformers would only warn of a missing tensor
-                tensors = {key: t for path in files for key, t in read_file(Path(path))[0].items()}
-                for pair in model.all_tied_weights_keys.items():  # which it ties only after loading
-                    for absent, present in (pair, pair[::-1]):
-                        if present in tensors:
-                            tensors.setdefault(absent, tensors[present])
-                Opened(model, Stored(model, lambda: tensors, converts=False), strict=True)
+        paths = [Path(path) for path in kwargs.get("checkpoint_files") or () if str(path).endswith(".safetensors")]
+        files = TensorFiles(paths)
+        if not self.pre_quantized:
+            check_not_quantized(files.shapes, model.state_dict())
+            return model
+        swap_in_empty(model, formats_in(self.quantization_config.to_dict()))
+        if paths:
+            Opened(
+                model, Stored(model, files, converts=False), strict=True, ties=model.all_tied_weights_keys
+            ).check_all()
         return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+        """For `save_pretrained`, which gives every shard this metadata."""
+        from ...hf.tensor_files import CHECKSUMS, checksum
+
+        if getattr(model, "peft_config", None):  # only the adapter is saved, in PEFT's format
+            return None, {}
+        checksums = []
+        for name, tensor in model.state_dict().items():
+            if type(tensor) is not torch.Tensor:  # it is spread over processes, and transformers gathers it later
+                return None, {}
+            checksums.append(checksum(name, _compat.part(_compat.OFFLOADED)(model, name) if tensor.is_meta else tensor))
+        return None, {CHECKSUMS: "".join(sorted(checksums))}
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
         return [] if self.pre_quantized else weight_conversions  # a checkpoint has the model's own names
@@ -105,9 +121,9 @@ class QkitQuantizer(HfQuantizer):
 
         if getattr(model, "peft_config", None):
             raise ValueError("model must have no adapter: call merge_and_unload() or unload() first")
-        decode_layers(model, dtype := dtype or model.dtype)
+        decode_layers(model, dtype or model.dtype)
         mark_dense(model)
-        return model if dtype == model.dtype else model.to(dtype)
+        return model
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...generation.sampling import continue_tokens
+from ...generation.sampling import check_tokens, continue_tokens
+from ...hf.text import spread_tokens
 
 Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all
 
-LEAST_TOKENS = 256
+LEAST_TOKENS, _MOST_SAMPLED = 256, 1 << 24
 _WINDOW, _HELD_OUT_TOKENS = 1024, 2048
 # Many short samples: a step costs little more for 64 sequences than for one, and their cache stays small.
 _SAMPLE_LENGTH, _SAMPLE_BATCH = 256, 64
@@ -23,9 +25,11 @@ def usual_effort(device: torch.device) -> str:
     return "fast" if device.type == "cpu" else "best"
 
 
-def check_budget(asked: int | None) -> None:
+def check_budget(asked: int | None, sampled: bool) -> None:
     if asked is not None and asked < LEAST_TOKENS:
         raise ValueError(f"calibration-tokens must be at least {LEAST_TOKENS}, got {asked}")
+    if asked is not None and sampled and asked > _MOST_SAMPLED:
+        raise ValueError(f"calibration-tokens must be at most {_MOST_SAMPLED} if the model samples them, got {asked}")
 
 
 def budget(model: Any, effort: str, sampled: bool) -> int:
@@ -61,6 +65,11 @@ def from_text(tokens: Tensor, tokenizer: Any, budget: int, context: int) -> Cali
 
     held = min(_HELD_OUT_TOKENS, len(tokens) // 8)
     return Calibration(windows(tokens[:-held], budget), windows(tokens[-held:], held))
+
+
+def from_file(model: Any, path: Path, tokenizer: Any, budget: int, context: int) -> Calibration:
+    check_tokens(model, tokens := spread_tokens(path, tokenizer, LEAST_TOKENS, budget + _HELD_OUT_TOKENS))
+    return from_text(tokens, tokenizer, budget, context)
 
 
 def from_model(model: Any, tokenizer: Any, budget: int, context: int, seed: int, progress: Progress) -> Calibration:

@@ -10,14 +10,22 @@ from .packer import layers_of
 from .state import Run
 
 
+def _kept(run: Run) -> list[bool]:
+    return [f"sensitivities-{place}" in run.store for place in run.places]
+
+
 def has_sensitivities(run: Run) -> bool:
-    return "sensitivities" in run.store
+    return run.is_best and run.store.get("whole")[1]
 
 
 def measure_sensitivities(run: Run) -> None:
     """Needs the whole model. A resumed job does as it did before, whatever memory is free now."""
-    started = any(f"block-{place}" in run.store for place in run.places)
-    if not run.is_best or has_sensitivities(run) or started or not run.fits_twice:
+    if not run.is_best:
+        return
+    if "whole" not in run.store:
+        started = any(f"block-{place}" in run.store for place in run.places)
+        run.store.put("whole", {}, any(_kept(run)) or (run.fits_twice and not started))
+    if not has_sensitivities(run) or all(_kept(run)):
         return
     names = {
         module: name
@@ -29,7 +37,6 @@ def measure_sensitivities(run: Run) -> None:
         found = output_sensitivities(run.model, list(names), run.windows[::2], run.seed, step) if names else {}
     for place, block in enumerate(run.plan.blocks):
         run.store.put(f"sensitivities-{place}", {names[m]: found.pop(m) for m in block.modules() if m in found})
-    run.store.put("sensitivities", {})
 
 
 def sensitivities_of(run: Run, place: int) -> dict[str, Tensor]:
