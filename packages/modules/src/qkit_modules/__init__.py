@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from . import _threads  # noqa: F401
+
+# isort: split
 import importlib
 import os
 from typing import TYPE_CHECKING, Any

@@ -87,6 +87,12 @@ def float32_patterns(model: Any, dtype: Any) -> list[str]:
 
 
 @_leaning_on("transformers")
+def spare_tensors(model: Any) -> Iterable[str]:
+    """Regular expressions for stored tensors that this class is known to do without, such as a vision tower's."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+@_leaning_on("transformers")
 def brings_its_code(model: Any) -> bool:
     return model._auto_class is not None
 

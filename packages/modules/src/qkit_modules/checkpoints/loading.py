@@ -24,6 +24,7 @@ from ..hf.opened import Opened
 from ..hf.stored import Stored, check_not_quantized
 from ..hf.swap import state_of, swap_in_empty
 from ..hf.tensor_files import DamagedError, TensorFiles
+from .adoption import under_model_names
 from .description import METHOD, formats_in
 from .foreign.format_hooks import read_layers
 
@@ -76,11 +77,7 @@ def _adopt(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if not (found := read_layers(settings, tensors)):
         method = (settings.get("quantization_config") or {}).get("quant_method", "qtip")
         raise ValueError(f"it has no layer of qkit, QTIP, bitsandbytes or gpt-oss's MXFP4; quant_method is {method!r}")
-    names = Stored(model, {})
-    renamed = {name: names.renamed(f"{name}.weight")[0] for name in found}
-    found = {
-        renamed[name].removesuffix(".weight") if renamed[name] in names.state else name: found[name] for name in found
-    }
+    found = under_model_names(model, found)
     tensors |= state_of(model, found)
     swap_in_empty(model, {name: weight.format for name, weight in found.items()})
     return tensors

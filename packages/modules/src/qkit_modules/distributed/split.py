@@ -67,7 +67,7 @@ class SplitModule(PackedModule):
         cls, module: Any, axis: Axis, splits: dict[str, Split], mesh: DeviceMesh, source: int | None, *experts: int
     ) -> None:
         """Turns `module` into one of these, in place, since `parallelize_module` ignores what a style returns."""
-        constants, cut_buffers, held = module._constants(), {}, dict[str, Tensor]()
+        constants, cut_buffers, held = module.constants(), {}, dict[str, Tensor]()
         parts = {}
         for part, split in splits.items():
             stored = split.part.stored_stack(*experts) if experts else split.part.stored()
@@ -105,7 +105,7 @@ class SplitModule(PackedModule):
     def tensors(self, part: str = "") -> dict[str, Tensor]:
         return {key: self._local(tensor) for key, tensor in super().tensors(part).items()}
 
-    def _constants(self) -> dict[str, Tensor]:
+    def constants(self) -> dict[str, Tensor]:
         return self._whole_constants
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

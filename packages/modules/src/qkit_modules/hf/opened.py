@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,11 +26,19 @@ class Opened:
     def __init__(self, model: Any, stored: Stored, strict: bool, ties: Mapping[str, str] | None = None) -> None:
         """If `strict`, the files may hold nothing that the model has no use for. `ties` are those yet to be made."""
         self.model, self.stored, self.sources = model, stored, dict[str, str]()
-        if unknown := [key for key in stored.unused if strict and not key.endswith("inv_freq")]:
+        spare = "inv_freq$", *_compat.spare_tensors(model)
+        new: Container[str] = ()
+        if not model.can_generate():  # it may leave out the stored head, and start one of its own
+            spare += (r"^[^.]+\.[^.]+$",)
+            body = {id(tensor) for tensor in model.base_model.state_dict(keep_vars=True).values()}
+            new = {name for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) not in body}
+        if unknown := [key for key in stored.unused if strict and not any(re.search(each, key) for each in spare)]:
             raise ValueError(f"{unknown[0]} is not a tensor of this model")
         expected = model.state_dict(keep_vars=True)
         for names in tied_names(model, ties or {}):
             present = [name for name in names if name in stored.shapes] or names[:1]
+            if present[0] in new and present[0] not in stored.shapes:
+                continue
             for name in present:
                 if problem := mismatch(name, stored.shapes.get(name), expected[name]):
                     raise ValueError(problem)
@@ -60,7 +68,8 @@ class Opened:
         }
         self.dtypes |= {name: stored.shapes[name].dtype for name in self.packed & self.parameters}
         for owner, module in modules.items():
-            for problem in module.wrong_constants(stored.tensors, f"{owner}."):
+            constants = stored.read(f"{owner}.{name}" for name in module.constants())
+            for problem in module.wrong_constants(constants, f"{owner}."):
                 raise ValueError(problem)
 
     def check(self, name: str, tensor: Tensor) -> None:

@@ -73,7 +73,7 @@ class Stored:
         """The model's name for a stored key, and the pattern of the conversion that it needs, if any."""
         renamings = [rule for rule in self.rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in self.rules if isinstance(rule, WeightConverter)]
-        prefix = self.model.base_model_prefix if self.rules else None
+        prefix = self.model.base_model_prefix if self.rules or not self.model.can_generate() else None
         name, pattern = rename_source_key(key, renamings, converters, prefix, self.state)
         return (key, None) if name not in self.state and key in self.state else (name, pattern)
 

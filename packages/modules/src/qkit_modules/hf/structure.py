@@ -17,13 +17,30 @@ def dense_weight(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def decoder_blocks(model: Any) -> nn.ModuleList:
-    """Of the lists of modules that run on text, the one with the most weights. A vision tower may be larger."""
+def is_causal(model: Any) -> bool:
+    """Whether it continues a text, and is no classifier, embedder or encoder-decoder."""
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
+def run_briefly(model: Any) -> None:
+    tokens = torch.arange(1, 5, device=model.device)[None]
+    with torch.no_grad():
+        model(tokens, use_cache=False, **{"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
+
+
+def decoder_blocks(model: Any) -> list[nn.Module]:
+    """Of the lists of modules that run on text, the one with the most weights. A vision tower may be larger.
+
+    An encoder-decoder gives the blocks of both its halves.
+    """
     lists, ran = [module for module in model.modules() if isinstance(module, nn.ModuleList)], set()
-    with contextlib.ExitStack() as hooks, torch.no_grad():
+    with contextlib.ExitStack() as hooks:
         for block in {block for blocks in lists for block in blocks if block is not None}:
             hooks.enter_context(block.register_forward_pre_hook(lambda block, _: ran.add(block)))
-        model(torch.arange(1, 5, device=model.device)[None], use_cache=False)
+        run_briefly(model)
+    inner = {module for blocks in lists for block in blocks.children() for module in block.modules()}
     if not (lists := [blocks for blocks in lists if ran.intersection(blocks)]):
         raise ValueError(f"model must have a list of decoder blocks, but {type(model).__name__} runs no nn.ModuleList")
-    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+    if model.config.is_encoder_decoder:
+        return [block for blocks in lists if blocks not in inner for block in blocks.children()]
+    return list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters())).children())

@@ -100,12 +100,13 @@ class PackedModule(nn.Module):
         for name, old in before.items():
             if old is not None and (new := self._buffers[name]) is not None and new.dtype != old.dtype:
                 self._buffers[name] = old.to(new.device)  # a change of dtype would corrupt it
-        for name, constant in self._constants().items():  # which `to_empty` has lost
+        for name, constant in self.constants().items():  # which `to_empty` has lost
             self._buffers[name] = constant.to(getattr(self, name).device)
         self.arrange()
         return self
 
-    def _constants(self) -> dict[str, Tensor]:
+    def constants(self) -> dict[str, Tensor]:
+        """By attribute, what its formats say that these buffers must hold."""
         return {
             attribute(part, key): constant
             for part, (format, _) in self.parts.items()
@@ -116,7 +117,7 @@ class PackedModule(nn.Module):
         """Bits of another code or sharding can have the right shape, and would give wrong numbers in silence."""
         return [
             f"{prefix}{name} must be {constant.tolist()} for this layer's format, got {found.tolist()}"
-            for name, constant in self._constants().items()
+            for name, constant in self.constants().items()
             if (found := state.get(prefix + name)) is not None
             and not found.is_meta
             and found.tolist() != constant.tolist()

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from ..formats import WeightFormat
 from ..generation.sampling import continue_tokens
 from ..hf.experts import dense_stack, is_experts, is_packable, stack_names
-from ..hf.structure import decoder_blocks, dense_weight, is_linear
+from ..hf.structure import decoder_blocks, dense_weight, is_causal, is_linear, run_briefly
 from ..quantize.recipe import Recipe
 
 
@@ -89,7 +89,10 @@ def _trial_run(model: Any, layers: list[Any]) -> _Trial:
             hooks.enter_context(layer.register_forward_hook(trial.leave))
         hooks.enter_context(model.register_forward_pre_hook(watch))
         hooks.enter_context(model.register_forward_hook(lambda *_: trial.__exit__(None, None, None), always_call=True))
-        continue_tokens(model, torch.arange(1, 5)[None], 2, lambda logits: logits.argmax(-1))
+        if is_causal(model):
+            continue_tokens(model, torch.arange(1, 5)[None], 2, lambda logits: logits.argmax(-1))
+        else:
+            run_briefly(model)
     return trial
 
 
@@ -142,7 +145,7 @@ def _plan_experts(owner: str, module: Any, recipe: Recipe) -> dict[str, WeightFo
 
 
 def plan_model(model: Any, recipe: Recipe) -> Plan:
-    blocks, head = list(decoder_blocks(model).children()), model.get_output_embeddings()
+    blocks, head = decoder_blocks(model), model.get_output_embeddings()
     inside = {module for block in blocks for module in block.modules()}
     layers = {name: m for name, m in model.named_modules() if is_linear(m) and (m in inside or m is head)}
     trial = _trial_run(model, list(layers.values()))
@@ -193,6 +196,11 @@ def plan_model(model: Any, recipe: Recipe) -> Plan:
     recipe.check_names([*plan.formats, *plan.dense])
     if not plan.formats:
         raise ValueError(f"model has no layer that can be quantized ({'; '.join(dict.fromkeys(plan.dense.values()))})")
+    if plan.calibrates and not is_causal(model):
+        kind = type(model).__name__
+        raise ValueError(
+            f"model must be a causal language model to be calibrated, got a {kind}: choose a format such as nf4"
+        )
     for pattern, name in recipe.fruitless(
         plan.formats, [name for name, why in plan.dense.items() if why != _BY_RECIPE]
     ):

@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ... import _compat
 from ...checkpoints.description import METHOD, describe, formats_in
+from ...formats import WeightFormat
 from ...layers import PackedModule
 from ...quantize.recipe import DEFAULT_FORMAT, Recipe
 
@@ -63,6 +64,20 @@ class QkitConfig(QuantizationConfigMixin):
         return (config, kwargs) if return_unused_kwargs else config
 
 
+def _under_its_names(model: Any, formats: dict[str, WeightFormat]) -> dict[str, WeightFormat]:
+    """A checkpoint may be opened with another head, or with none, and its layers then have another prefix."""
+    if model.can_generate():
+        return formats
+    modules, prefix = dict(model.named_modules()), f"{model.base_model_prefix}."
+    renamed = {}
+    for name, format in formats.items():
+        spellings = name, name.removeprefix(prefix), prefix + name
+        found = [each for each in spellings if each in modules or ("." in each and each.rpartition(".")[0] in modules)]
+        if found or "." in name:  # what is left is the other head
+            renamed[(found or [name])[0]] = format
+    return renamed
+
+
 @register_quantizer(METHOD)
 class QkitQuantizer(HfQuantizer):
     """Loads a checkpoint straight into packed layers. A dense model is loaded first, and then quantized."""
@@ -81,7 +96,7 @@ class QkitQuantizer(HfQuantizer):
         if not self.pre_quantized:
             check_not_quantized(files.shapes, model.state_dict())
             return model
-        swap_in_empty(model, formats_in(self.quantization_config.to_dict()))
+        swap_in_empty(model, _under_its_names(model, formats_in(self.quantization_config.to_dict())))
         if paths:
             Opened(
                 model, Stored(model, files, converts=False), strict=True, ties=model.all_tied_weights_keys
@@ -113,8 +128,9 @@ class QkitQuantizer(HfQuantizer):
         for module in model.modules():
             if isinstance(module, PackedModule):
                 module.arrange()
-        vars(model).update(_compat.QUANTIZED_MARKS)
-        return model
+        from ...hf.swap import packed_formats
+
+        return mark_quantized(model, describe(packed_formats(model)))
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         from ...hf.unpack import decode_layers
