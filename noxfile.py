@@ -185,6 +185,14 @@ def bitsandbytes(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def mistral_common(session: nox.Session) -> None:
+    """A model whose tokenizer is mistral-common's, which holds numpy back and so is not in the lock file."""
+    install_for_tests(session, "modules")
+    session.run_install("uv", "pip", "install", "--quiet", f"--python={TESTS}", "mistral-common[image]==1.13.1")
+    pytest(session, "packages/modules/tests", "-m", "peer", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
 def triton_kernels(session: nox.Session) -> None:
     """qkit-layouts and qkit-routing beside triton_kernels 3.5.1, on a Hopper GPU and the Triton that it needs."""
     skip_without_gpu(session)

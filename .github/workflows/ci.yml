@@ -35,6 +35,8 @@ jobs:
           - cpu(layouts)
           - cpu(routing)
           - cpu(modules)
+          - bitsandbytes
+          - mistral_common
           - cross
           - install
     steps:

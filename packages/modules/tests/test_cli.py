@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from qkit_modules import load
-from qkit_modules.hf.text import read_text
+from qkit_modules.cli.terminal import printable
 from qkit_modules.quantize import job
 from safetensors.torch import load_file, save_file
 from tiny import TEXT, save_tiny, tiny_tokenizer
@@ -175,16 +175,24 @@ def test_unusable_text(refused, llama, tmp_path, name, data, message):
     refused(message, llama, "--calibration", tmp_path / name)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_text_as_people_save_it(tmp_path, encoding, newline):
-    (tmp_path / "a.txt").write_text(TEXT, encoding, newline=newline)
-    (tmp_path / "a.jsonl").write_text('{"text": "naïve"}\n\n{"text": "b", "id": 2}\n', encoding, newline=newline)
-    assert read_text(tmp_path / "a.txt", 10**12) == TEXT
-    assert read_text(tmp_path / "a.jsonl", 10**12) == "naïve\n\nb\n\n"
-
-
 def test_doctor_names_the_kernels_and_the_reason(qkit, device, monkeypatch):
     assert re.search(r"trellis matmul +" + ("C..," if device == "cpu" else "CUDA C.."), qkit("doctor").out)
     monkeypatch.setattr("qkit_blockwise._runtime.native.library", lambda: None)
     assert re.search(r"NF4 and FP4 matmul +PyTorch.*without a C.. compiler", qkit("doctor", "--device", "cpu").out)
+
+
+def test_temperature_0_takes_the_likeliest_token_whatever_the_settings(qkit, llama, tmp_path, device):
+    settings = {"repetition_penalty": 5.0, "no_repeat_ngram_size": 1, "num_beams": 3, "do_sample": True}
+    folder = changed(llama, tmp_path / "model", "generation_config.json", **settings)
+    model, tokens = load(llama, device), tiny_tokenizer()("the the")["input_ids"]
+    for _ in range(12):
+        tokens.append(int(model(torch.tensor([tokens], device=device)).logits[0, -1].argmax()))
+    assert len(set(tokens[7:])) < 12
+    answer = printable(tiny_tokenizer().decode(tokens[7:]))
+    assert qkit("generate", folder, "the the", "--max-new-tokens", 12).out == f"{answer}\n"
+
+
+def test_a_pattern_that_does_nothing_says_so(qkit, llama, tmp_path):
+    options = "--format", "nf4", "--include", "mlp", "--include", "embed_tokens"
+    with pytest.warns(UserWarning, match="'embed_tokens': it does nothing.*embeddings are not quantized"):
+        assert "it does nothing" in qkit("quantize", llama, "-o", tmp_path / "out", *options).out

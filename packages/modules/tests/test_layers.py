@@ -192,3 +192,12 @@ def test_20000_experts_share_one_table_and_a_handful_of_tensors():
 def test_bad_input_is_named(make, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("cast", [MoE.bfloat16, MoE.half, lambda layer: layer.to(torch.bfloat16)])
+def test_a_cast_leaves_the_routers_correction_in_float32(cast, device):
+    experts = Experts.from_weights(torch.randn(4, 64, 32), torch.randn(4, 32, 32), "nf4", activation=Gate("swiglu"))
+    correction = 7 + torch.rand(4) / 4
+    layer = cast(MoE(torch.nn.Linear(32, 4), experts, 2, scoring="sigmoid", correction=correction.clone())).to(device)
+    assert layer.router.weight.itemsize == 2
+    torch.testing.assert_close(layer.correction, correction.to(device), rtol=0, atol=0)

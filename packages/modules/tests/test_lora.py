@@ -273,3 +273,9 @@ def test_tuners_that_touch_no_packed_layer_work(pair):
         assert_same_gradients(
             *((torch.manual_seed(0), peft.get_peft_model(each, copy.copy(config)))[1] for each in pair())
         )
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
+def test_pefts_totals_are_the_dense_models(kind, pair):
+    model, twin = (adapted(each, ["q_proj"]) for each in pair(kind))
+    assert model.get_nb_trainable_parameters() == twin.get_nb_trainable_parameters()

@@ -1,17 +1,20 @@
 """Opening the folders of QTIP, bitsandbytes and gpt-oss, and exporting ours."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from qkit_blockwise import dequantize_4bit, quantize_nf4
 from qkit_codebooks import Code, MatrixSpec
 from qkit_layouts import dequantize_mx, quantize_mx
 from qkit_modules import QkitConfig, TrellisLinear, load, quantize_model
+from qkit_modules.hf.swap import packed_parts
 from safetensors.torch import load_file, save_file
 from tiny import rel, save_tiny, tiny_model, with_decoded_weights
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 DATA = Path(__file__).parent / "data"
 TOKENS = torch.arange(3, 27).view(2, 12)
@@ -135,3 +138,47 @@ def test_an_export_that_has_no_packed_form_is_refused(qkit, llama, tmp_path):
         qkit("export", DATA / "checkpoint-v1", "-o", tmp_path / "out")
     with pytest.raises(SystemExit, match="must be quantized to be exported"):
         qkit("export", llama, "-o", tmp_path / "out")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_bitsandbytes_export_computes_in_the_models_dtype(qkit, tmp_path, dtype):
+    qkit("quantize", save_tiny("llama", tmp_path, getattr(torch, dtype)), "-o", tmp_path / "ours", "--format", "nf4")
+    qkit("export", tmp_path / "ours", "-o", tmp_path / "back")
+    assert (
+        json.loads((tmp_path / "back/config.json").read_text())["quantization_config"]["bnb_4bit_compute_dtype"]
+        == dtype
+    )
+
+
+def as_bitsandbytes(folder, nested):
+    """Packs each matrix of the blocks under its stored name. Returns the dense model with the decoded weights."""
+    decoded, packed = load_file(folder / "model.safetensors"), {}
+    for name in [name for name, t in decoded.items() if t.dim() == 2 and ".layers." in name and "gate.w" not in name]:
+        packed[name], state = quantize_nf4(decoded[name], compress_statistics=nested)
+        packed |= {f"{name}.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}
+        decoded[name] = dequantize_4bit(packed[name], state)
+    save_file(decoded := {key: t.clone() for key, t in decoded.items()}, folder / "model.safetensors", {"format": "pt"})
+    dense = copy.deepcopy(load(folder))
+    rewrite(folder, decoded | packed, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    return dense
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_bitsandbytes_experts_that_were_stored_one_by_one(kind, nested, device, tmp_path):
+    many = {"num_local_experts": 11} if kind == "mixtral" else {}  # 10 sorts before 2
+    dense = as_bitsandbytes(save_tiny(kind, tmp_path, torch.float32, **many), nested)
+    model = load(tmp_path, device, torch.float32)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in packed_parts(model)
+    assert rel(model(TOKENS.to(device)).logits.cpu(), dense(TOKENS).logits) < 1e-4
+
+
+def test_the_language_model_in_a_bitsandbytes_folder_with_a_vision_tower(tmp_path):
+    text = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 16}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "layer_types": ["full_attention"]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    dense, model = as_bitsandbytes(tmp_path, nested=False), load(tmp_path)
+    assert len(packed_parts(model)) == 7
+    assert rel(model(TOKENS).logits, dense(TOKENS).logits) < 1e-4

@@ -5,9 +5,13 @@ import copy
 import pytest
 import torch
 from qkit_modules import Experts, Gate, Linear4bit, MXFP4Linear, QkitConfig, TrellisLinear, load, quantize_model
+from qkit_modules.hf.swap import packed_parts
 from safetensors.torch import load_file, save_file
 from tiny import rel, save_tiny, tiny_model, tiny_tokenizer, with_decoded_weights
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import (
+    AutoModelForCausalLM,
+    pipeline,
+)
 
 TOKENS = torch.arange(3, 27).view(2, 12)
 
@@ -72,15 +76,67 @@ def test_a_config_quantizes_while_loading_with_a_format_for_each_layer(llama, de
     assert talk("the", max_new_tokens=3)[0]["generated_text"].startswith("the")
 
 
-def test_a_device_map_that_leaves_a_block_on_disk(device, tmp_path):
-    model = quantize_model(tiny_model("mixtral").to(device), QkitConfig("nf4"))
-    model.save_pretrained(tmp_path / "model")
+def offloaded(folder, device, place):
     places = dict.fromkeys(
         ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), device
     )
-    options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "offload"}
-    again = AutoModelForCausalLM.from_pretrained(tmp_path / "model", **options)
-    assert rel(again(TOKENS.to(device)).logits, model(TOKENS.to(device)).logits) < 1e-6
+    options = {"device_map": places | {"model.layers.1": place}, "offload_folder": folder / "offload"}
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize("form", ["trellis", "nf4", "mxfp4", "int8"])
+@pytest.mark.parametrize("place", ["disk", "cpu"])
+def test_an_offloaded_block_leaves_with_its_packed_weights(form, place, device, tmp_path):
+    if place == device:
+        pytest.skip("nothing is offloaded")
+    dense, tokens = tiny_model("qwen2" if form == "int8" else "mixtral").to(device), TOKENS.to(device)
+    model = quantize_model(copy.deepcopy(dense), QkitConfig(form, effort="fast"), calibration=TOKENS)
+    model.save_pretrained(tmp_path)
+    again = offloaded(tmp_path, device, place)
+    for _ in range(2):
+        assert all(tensor.is_meta for tensor in again.model.layers[1].state_dict().values())
+        assert rel(again(tokens).logits, model(tokens).logits) < 1e-6
+    again.dequantize()
+    assert not packed_parts(again)
+    assert rel(again(tokens).logits, with_decoded_weights(dense, model)(tokens).logits) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "deepseek_v3"])
+def test_a_dequantized_model_trains_like_its_twin(kind, device):
+    model, tokens = quantize_model(tiny_model(kind).to(device), QkitConfig("nf4")), TOKENS.to(device)
+    pair = with_decoded_weights(tiny_model(kind).to(device), model), model.dequantize()
+    for each in pair:
+        each(tokens, labels=tokens).loss.backward()
+    gradients = [{name: p.grad for name, p in each.named_parameters()} for each in pair]
+    assert all(gradient is not None for gradient in gradients[1].values())
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
+
+
+def test_dequantizing_to_another_dtype_rounds_only_what_loading_would(tmp_path):
+    model = quantize_model(tiny_model("deepseek_v3"), QkitConfig("nf4"))
+    model.model.layers[1].mlp.gate.e_score_correction_bias += 7.001
+    copy.deepcopy(model).dequantize().save_pretrained(tmp_path)
+    pair = model.dequantize(torch.bfloat16), AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    torch.testing.assert_close(*(each.state_dict() | dict(each.named_buffers()) for each in pair), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "form"), [("qwen2", "trellis"), ("gpt2", "int8"), ("gpt_oss", "mxfp4")])
+def test_packed_weights_count_as_the_parameters_that_they_stand_for(kind, form):
+    dense = tiny_model(kind)
+    model = quantize_model(copy.deepcopy(dense), QkitConfig(form), calibration=TOKENS)
+    for options in {}, {"exclude_embeddings": True}:
+        assert model.num_parameters(**options) == dense.num_parameters(**options)
+    assert model.num_parameters(only_trainable=True) == sum(p.numel() for p in model.parameters() if p.requires_grad)
+
+
+def test_a_config_that_other_models_share_is_left_alone():
+    config = tiny_model("llama").config
+    before, model = config.to_dict(), AutoModelForCausalLM.from_config(config)
+    assert model.config is config
+    quantize_model(model, QkitConfig("nf4", include="*"))
+    assert config.to_dict() == before
+    assert model.model.layers[0].self_attn.config is model.config
+    assert not model.config.tie_word_embeddings
 
 
 def test_from_pretrained_refuses_a_missing_tensor(tmp_path):

@@ -68,11 +68,10 @@ def _under_its_names(model: Any, formats: dict[str, WeightFormat]) -> dict[str, 
     """A checkpoint may be opened with another head, or with none, and its layers then have another prefix."""
     if model.can_generate():
         return formats
-    modules, prefix = dict(model.named_modules()), f"{model.base_model_prefix}."
+    known, prefix = dict(model.named_modules()).keys() | model.state_dict().keys(), f"{model.base_model_prefix}."
     renamed = {}
     for name, format in formats.items():
-        spellings = name, name.removeprefix(prefix), prefix + name
-        found = [each for each in spellings if each in modules or ("." in each and each.rpartition(".")[0] in modules)]
+        found = [each for each in (name, name.removeprefix(prefix), prefix + name) if each in known]
         if found or "." in name:  # what is left is the other head
             renamed[(found or [name])[0]] = format
     return renamed
@@ -120,16 +119,15 @@ class QkitQuantizer(HfQuantizer):
         return [] if self.pre_quantized else weight_conversions  # a checkpoint has the model's own names
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        if not self.pre_quantized:
-            from ...quantize.in_memory import quantize_in_place
+        from ...hf.swap import packed_formats
+        from ...quantize.in_memory import quantize_in_place
 
+        if not self.pre_quantized:
             del model.config.quantization_config
             return mark_quantized(model, describe(quantize_in_place(model, self.quantization_config.recipe)))
         for module in model.modules():
             if isinstance(module, PackedModule):
                 module.arrange()
-        from ...hf.swap import packed_formats
-
         return mark_quantized(model, describe(packed_formats(model)))
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
