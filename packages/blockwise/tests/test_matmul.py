@@ -35,6 +35,20 @@ def test_any_batch(matmul_backend, rows, dtype):
     check_dense(rows, 37, 160, dtype, compress_statistics=rows % 2 == 1)
 
 
+@pytest.mark.parametrize("backend", ["interpreter" if DEVICE == "cpu" else "gpu"], indirect=True)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_large_weight_is_decoded_in_halves_for_many_rows(backend, has_bias, monkeypatch):
+    from qkit_blockwise._gpu import kernels
+
+    (packed, state, w), x, sizes, decode = weight(48, 96), randn(1024, 96, dtype=torch.float16), [], kernels.decode
+    monkeypatch.setattr(kernels, "_LARGE", 4000)
+    monkeypatch.setattr(kernels, "decode", lambda w, dtype: sizes.append(w.size) or decode(w, dtype))
+    bias = has_bias * randn(48, dtype=torch.float16)
+    y = qb.matmul_4bit(x, packed, state, bias=bias if has_bias else None)
+    assert_near(y, x.double() @ w.T + bias, terms=terms_of(x, w, bias))
+    assert sizes == [24 * 96] * 2
+
+
 @given(
     rows=st.integers(1, 20),
     N=st.integers(8, 70),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from distributed_ranks import DEVICE, RANKS, run
 from qkit_modules import QkitConfig, quantize_model
 from tiny import tiny_model
+from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainingArguments
 
 peft = pytest.importorskip("peft")
@@ -39,11 +40,12 @@ def trains_like_one_process(mesh, form, folder):
     arguments = TrainingArguments(folder, max_steps=3, per_device_train_batch_size=8 // RANKS, **plain, **quiet)
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": w, "labels": w} for w in WINDOWS])
     trainer.train()
-    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    wrapped = trainer.model_wrapped if RANKS > 1 else DistributedDataParallel(model)  # Trainer leaves one rank bare
+    assert isinstance(wrapped, DistributedDataParallel)
     torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-3, atol=1e-5)
 
     with mock.patch.object(dist, "_broadcast_coalesced", wraps=dist._broadcast_coalesced) as broadcast:
-        trainer.model_wrapped(tokens, labels=tokens).loss.backward()
+        wrapped(tokens, labels=tokens).loss.backward()
     sent = [tensor.data_ptr() for call in broadcast.call_args_list for tensor in call.args[1]]
     assert sent == [buffer.data_ptr() for buffer in model.get_base_model().model.rotary_emb.buffers()]
 

@@ -302,12 +302,14 @@ def peak_bytes(run, device):
     return max(itertools.accumulate(size for _, size in changes))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gemma3_text"])
-def test_a_long_prompt_takes_no_more_memory_than_in_generate(kind, device):
+@pytest.mark.parametrize(
+    ("kind", "format"), [("llama", "nf4"), ("llama", "trellis"), ("gpt_oss", "nf4"), ("gemma3_text", "nf4")]
+)
+def test_a_long_prompt_takes_no_more_memory_than_in_generate(kind, format, device):
     if device == "cpu" and kind == "gemma3_text":
         pytest.skip("on a CPU it goes to transformers' loop")
     sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "max_position_embeddings": 8192}
-    model = model_of(kind, device, "nf4", torch.bfloat16 if device == "cuda" else torch.float32, **sizes)
+    model = model_of(kind, device, format, torch.bfloat16 if device == "cuda" else torch.float32, **sizes)
     tokens = torch.randint(256, (1, 3000), device=device)
     runs = functools.partial(without_fallback, model), model.generate
     for run in runs if device == "cuda" else ():  # cuBLAS keeps a workspace for each stream

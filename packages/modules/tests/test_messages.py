@@ -24,14 +24,15 @@ def controls(text):
 
 
 @on_linux
-def test_a_full_disk(qkit, llama, tmp_path):
+def test_a_full_disk(qkit, llama, tmp_path, monkeypatch):
     import resource
 
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit would cut a module's cache short
     qkit("quantize", llama, "-o", tmp_path / "packed", "--format", "nf4")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     for limit, *arguments in (
-        (9000, "quantize", llama, "--format", "nf4"),
-        (50_000, "quantize", llama, "--format", "nf4"),
+        (9000, "quantize", llama, "--format", "nf4", "--device", "cpu"),
+        (50_000, "quantize", llama, "--format", "nf4", "--device", "cpu"),
         (200, "export", tmp_path / "packed", "--dense"),
         (50_000, "export", tmp_path / "packed", "--dense"),
     ):

@@ -20,6 +20,19 @@ from .triton.matmul import TALL_ROWS, multiply
 from .triton.step import step, step_squares
 
 FUSED_ROWS = 96  # with more rows of x, decoding all of W for cuBLAS is faster
+# With this many rows, a weight of more elements than this is decoded in halves, each of which still fills the GPU.
+_MANY_ROWS, _LARGE = 1024, 1 << 26
+
+
+def _in_halves(x: Tensor, w: Coded, bias: Tensor | None) -> Tensor:
+    y, height = x.new_empty(len(x), w.shape[0]), w.shape[0] // 2
+    for i, out in enumerate(y.chunk(2, 1)):
+        half = w._replace(codes=w.codes.view(2, -1)[i], absmax=w.absmax.view(2, -1)[i], shape=(height, w.shape[1]))
+        if bias is None:
+            torch.mm(x, decode(half, x.dtype).T, out=out)
+        else:
+            torch.addmm(bias.view(2, -1)[i], x, decode(half, x.dtype).T, out=out)
+    return y
 
 
 def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -27,6 +40,9 @@ def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> T
         return cuda_matmul.matmul(x, w, bias, None, None, 1)
     if not transposed and x.shape[0] <= 2:
         return multiply(x, w, bias, None, None, 1, False)
+    halves_are_whole = w.offset is None and w.shape[0] % 16 == 0 and w.size % (8 * w.blocksize) == 0
+    if not transposed and x.shape[0] >= _MANY_ROWS and w.size > _LARGE and halves_are_whole:
+        return _in_halves(x, w, bias)
     weight = decode(w, x.dtype)
     return x.mm(weight) if transposed and bias is None else F.linear(x, weight.T if transposed else weight, bias)
 

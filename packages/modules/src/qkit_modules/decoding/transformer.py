@@ -73,7 +73,12 @@ class Transformer:
             x = ops.attend(x, block.attention, states, cache)
             if block is self.blocks[-1]:  # from here on, nothing reads the earlier tokens
                 x, residual = x[:, -1:].contiguous(), residual[:, -1:].contiguous()
-            x, residual = block.mlp.after_norm(block.out(x), residual, self.alpha, block.mlp_norm, self.eps)
+            x, steps = block.out(x), (self.alpha, block.mlp_norm, self.eps)
+            if isinstance(block.mlp, GatedMLP):  # in two calls, which frees a prompt's inputs before the second
+                x, residual = block.mlp.gate_up.after_norm(x, residual, *steps)
+                x = block.mlp.down.after_gate(x)
+            else:
+                x, residual = block.mlp.after_norm(x, residual, *steps)
         assert residual is not None
         cache.filled.add_(tokens.shape[1])
         logits = self.head.after_norm(x[:, 0], residual[:, 0], self.alpha, self.norm, self.eps)[0]

@@ -135,6 +135,7 @@ def run(
             columns = product[:, starts[i] : starts[i + 1]]
             torch.mm(rotated[i], cuda_matmul.decode(*matrix, torch.float16).T, out=columns)
     del rotated
-    y = x.new_empty(product.shape)
+    # With many rows one block reads all of a row before it writes any, so the result can take the product's place.
+    y = product.view(x.dtype) if rows > _FEW_ROWS and product.itemsize == 2 else x.new_empty(product.shape)
     _transform(product, y, [(start, start) for start in starts[:-1]], SVs, biases, row_scales)
     return y, total
