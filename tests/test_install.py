@@ -35,9 +35,9 @@ def built(package, suffix):
 
 
 @each_package
-def test_the_changelog_starts_at_this_version(package):
+def test_the_changelogs_last_release_is_this_version(package):
     changelog = (ROOT / "packages" / package / "CHANGELOG.md").read_text("utf-8")
-    assert re.search(r"^## (.*)\n\n[^#\s]", changelog, re.MULTILINE)[1] == project(package)["version"]
+    assert re.search(r"^## (?!Unreleased)(.*)\n\n[^#\s]", changelog, re.MULTILINE)[1] == project(package)["version"]
 
 
 @each_package

@@ -183,7 +183,7 @@ class WeightFormat(ABC):
         """For a format whose kernel can apply the activation."""
         return gate(self.grouped_matmul(x, tensors, bias, rows))
 
-    # For other libraries' checkpoints.
+    # For subclasses to call.
 
     def rounded(self, tensors: dict[str, Tensor], weight: Tensor) -> QuantizedWeight:
         """The result for a format that rounds each weight alone."""
