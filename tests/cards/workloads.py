@@ -65,11 +65,11 @@ def mx_layouts():
     data, scales = layouts.quantize(empty(4096, 2880, 1), "e2m1", "mse", "even")
     layouts.dequantize(data, scales, "e2m1", bfloat16)
     layouts.dequantize(*layouts.quantize(empty(1, 2880, 4096, dtype=float32), "e4m3", "up", "even"), "e4m3", float16)
-    for experts, n, k in (1, 4096, 14336), *STACKS:
+    for experts, n, k in (1, 4096, 14336), (1, 1152, 4304), *STACKS:  # SigLIP's 4304 takes Triton on Hopper too
         data = layouts.swizzle_values(empty(experts, n, k // 2, dtype=uint8), 3)
-        scales = layouts.swizzle_scales(empty(experts, n, k // 32, dtype=uint8), 4)
+        scales = layouts.swizzle_scales(empty(experts, n, -(-k // 32), dtype=uint8), 4)
         layouts.unswizzle_values(data, n, k // 2, 3)
-        layouts.unswizzle_scales(scales, n, k // 32, 4)
+        layouts.unswizzle_scales(scales, n, -(-k // 32), 4)
         for rows, dtype in itertools.product((*ROWS, 32768), (bfloat16, float16, float32)):
             routed = (empty(experts, dtype=int32), empty(rows, dtype=int32)) if experts > 1 else (None, None)
             settings = n, 4, 4 if experts > 1 else 1, 2 * (experts == 32), 1.702, 7.0, dtype
