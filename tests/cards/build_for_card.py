@@ -41,7 +41,7 @@ def build_cuda(compile_for, kernel):
 
 
 def record_cuda(runtime, kernel, *_):
-    CARD.check_launch(kernel.files[-1], kernel.shared_bytes, kernel.pdl, kernel.needs_hopper)
+    CARD.check_launch(kernel.files[-1], kernel.shared_bytes, kernel.pdl, kernel.needs_hopper, kernel.cluster)
     appetite = kernel.shared_bytes, kernel.threads * kernel.defines.get("TILES", 1) * kernel.defines.get("OCTETS", 1)
     name = f"{runtime.PACKAGE}/{kernel.files[-1]}.cu"
     PLANS[name][kernel] = appetite, functools.partial(build_cuda, runtime.build, kernel)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from . import bytesum
 from ._checks import check_float, check_int
 from ._runtime.checks import check_choice
 
 # Kernels and checkpoints number the modes by their place here: only append.
-DECODE_MODES = ("lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym", "lattice")
-COMPUTED_MODES = ("1mad", "2mad", "3inst")
+DECODE_MODES = ("lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym", "lattice", "bytesum")
+COMPUTED_MODES = ("1mad", "2mad", "3inst", "bytesum")
 MAX_L = 24  # a state at any bit offset fits four bytes; a search at this size already takes gigabytes
 
 # Multipliers of the `lattice` mode by (L, K, V): the best of a random search on Gaussian input.
@@ -49,7 +50,8 @@ class Code:
         V: Weights per step.
         decode_mode: How a state becomes V values.
         tlut_bits: The table has 2^tlut_bits rows; 0 for the computed modes.
-        multipliers: The two hash constants of the `lattice` mode; (0, 0) picks the tuned ones.
+        multipliers: The two hash constants of the `lattice` mode, or the one of `bytesum`; (0, 0) picks the tuned ones.
+        frame: For `bytesum`, the V rows of four integers that weigh a hash's bytes; () picks the tuned ones.
     """
 
     L: int
@@ -57,7 +59,8 @@ class Code:
     V: int
     decode_mode: str
     tlut_bits: int
-    multipliers: tuple[int, int] = (0, 0)
+    multipliers: tuple[int, ...] = (0, 0)
+    frame: bytesum.Frame = ()
 
     def __post_init__(self) -> None:
         mode = self.decode_mode
@@ -67,13 +70,28 @@ class Code:
         check_choice("decode_mode", mode, DECODE_MODES)
         if self.step_bits >= self.L:
             raise ValueError(f"K * V must be less than L, got K={self.K}, V={self.V}, L={self.L}")
-        widest = 1 if mode in COMPUTED_MODES else 2 if mode == "lattice" else self.V
+        widest = 2 if mode in ("lattice", "bytesum") else 1 if mode in COMPUTED_MODES else self.V
         check_int(f"V of decode_mode {mode!r}", self.V, 1, widest)
         table_bits = {"lut": (self.L, self.L), "quantlut": (1, 16), "quantlut_sym": (1, 15), "lattice": (1, 16)}
         check_int(f"tlut_bits of decode_mode {mode!r}", self.tlut_bits, *table_bits.get(mode, (0, 0)))
-        self._settle_multipliers()
+        if mode == "bytesum":
+            self._settle_bytesum()
+        else:
+            self._settle_multipliers()
+
+    def _settle_bytesum(self) -> None:
+        check_int("L of decode_mode 'bytesum'", self.L, 2, bytesum.MAX_L)
+        multiplier, frame = bytesum.tuned(self.L, self.K, self.V)
+        given = (multiplier,) if tuple(self.multipliers) == (0, 0) else tuple(self.multipliers)
+        if len(given) != 1:
+            raise ValueError(f"multipliers must hold one number for decode_mode 'bytesum', got {given}")
+        check_int("multipliers[0]", given[0], 1, 2**32 - 1)
+        object.__setattr__(self, "multipliers", given)
+        object.__setattr__(self, "frame", bytesum.checked_frame(self.frame or frame, self.V))
 
     def _settle_multipliers(self) -> None:
+        if self.frame != ():
+            raise ValueError(f"frame must be () unless decode_mode is 'bytesum', got {self.frame!r}")
         pair = tuple(self.multipliers)
         if len(pair) != 2 or (self.decode_mode != "lattice" and pair != (0, 0)):
             raise ValueError(f"multipliers must be a pair, and only decode_mode 'lattice' has them, got {pair}")

@@ -19,10 +19,10 @@ class Codebook(nn.Module):
         L: Bits per state.
         K: Bits per weight.
         V: Weights per step.
-        decode_mode: "lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym" (HYB) or "lattice".
-        tlut_bits: The table has 2^tlut_bits rows: L for "lut", and 0 for the three computed modes.
+        decode_mode: "lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym" (HYB), "lattice" or "bytesum".
+        tlut_bits: The table has 2^tlut_bits rows: L for "lut", and 0 for the four computed modes.
         tlut: The table [2^tlut_bits, V], kept as given (a Parameter stays one). Default: the mode's, in float16.
-        multipliers: See `Code`.
+        multipliers, frame: See `Code`.
     """
 
     tlut: Tensor | None
@@ -36,10 +36,11 @@ class Codebook(nn.Module):
         tlut_bits: int,
         tlut: Tensor | None = None,
         *,
-        multipliers: tuple[int, int] = (0, 0),
+        multipliers: tuple[int, ...] = (0, 0),
+        frame: tuple[tuple[int, ...], ...] = (),
     ) -> None:
         super().__init__()
-        self.code = Code(L, K, V, decode_mode, tlut_bits, multipliers)
+        self.code = Code(L, K, V, decode_mode, tlut_bits, multipliers, frame)
         if tlut is None and (tlut := default_table(self.code)) is not None:
             tlut = tlut.half()
         self.code.check_table(tlut)
@@ -70,7 +71,7 @@ class Codebook(nn.Module):
         if table is not None:
             check_finite("tlut", table)
         values = reference.decode(states, table, self.code)
-        is_half = self.code.decode_mode == "3inst" or (table is not None and table.dtype == torch.float16)
+        is_half = self.code.decode_mode in ("3inst", "bytesum") or (table is not None and table.dtype == torch.float16)
         return values.half() if is_half else values
 
     def quantize(self, x: Tensor, *, seam: int | None = None) -> tuple[Tensor, Tensor]:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from . import reference
 from ._checks import check_float, check_same_device
-from ._gpu.cuda import factored
+from ._gpu.cuda import bytesum, factored
 from ._ops import OPS
 from .linear import check_scales, trellis_linear
-from .reference.layer import layer_input
 from .spec import TrellisLayer, spec_of
+from .steps import Steps
 
 
 def _check(
@@ -43,7 +43,7 @@ def _check(
 
 
 def _one_by_one(x: Tensor, layers: Sequence[TrellisLayer], *steps: Any) -> tuple[Tensor, Tensor]:
-    z, total = layer_input(x, *steps)
+    z, total = Steps.of(*steps).apply(x)
     outputs = [trellis_linear(z.to(x.dtype), *layer) for layer in layers]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1), total
 
@@ -52,16 +52,17 @@ def _run(kernels: ModuleType, x: Tensor, *arguments: Any) -> list[Tensor]:
     """The outputs, and the sum if there is a residual: an op may not return its own input."""
     gated, residual, alpha, norm, eps, *columns, specs = arguments
     layers = list(map(TrellisLayer, *columns, map(spec_of, specs)))
-    if kernels is not reference and x.is_cuda and x.numel() and factored.covers(x, layers, norm):
+    rows, has_kernels = x.reshape(-1, x.shape[-1]), kernels is not reference and x.is_cuda and x.numel()
+    residual = None if residual is None else residual.reshape(rows.shape)
+    if has_kernels and bytesum.covers(x, layers, norm):
+        y, total = bytesum.run(rows, layers, Steps.of(gated, residual, alpha, norm, eps))
+    elif has_kernels and factored.covers(x, layers, norm):
         prologue = factored.Prologue(gated, residual is not None, alpha, norm is not None, eps)
-        rows = -1, x.shape[-1]
-        y, total = factored.run(
-            x.reshape(rows), layers, prologue, None if residual is None else residual.reshape(rows), norm
-        )
-        y, total = y.view(*x.shape[:-1], -1), total.view(x.shape)
+        y, total = factored.run(rows, layers, prologue, residual, norm)
     else:
-        y, total = _one_by_one(x, layers, *arguments[:5])
-    return [y] if residual is None else [y, total.contiguous()]
+        y, total = _one_by_one(rows, layers, gated, residual, alpha, norm, eps)
+    y = y.view(*x.shape[:-1], y.shape[1])
+    return [y] if residual is None else [y, total.contiguous().view(x.shape)]
 
 
 def _new_outputs(x: Tensor, gated: bool, residual: Tensor | None, *arguments: Any) -> list[Tensor]:
@@ -88,8 +89,8 @@ def fused_trellis_linear(
 ) -> tuple[Tensor, Tensor]:
     """The outputs of several layers side by side, such as q, k and v; and `residual + alpha * x`, or else x.
 
-    On a GPU, with 16-bit x and no gradient, up to three layers of one tuned code take three launches in all. Otherwise
-    this is `trellis_linear` on each, and as differentiable.
+    On a GPU, with 16-bit x and no gradient, up to three layers of one tuned code take three launches in all, or one
+    for a few rows in a byte-sum code. Otherwise this is `trellis_linear` on each, and as differentiable.
 
     Args:
         gated: x is [..., 2 * in_features], and the layers read `silu(first half) * second half`.

@@ -10,6 +10,7 @@ from torch import Tensor
 from ._checks import check_float, check_int, check_same_device, check_shape, check_tensor
 from ._ops import OPS, kernels_for
 from ._runtime.experts import expert_of_each_row, sum_by
+from .padding import pad_layer
 from .spec import MatrixSpec, spec_of
 from .transform import sharded_hadamard
 
@@ -215,4 +216,8 @@ def grouped_trellis_linear(
     if bias is not None:
         check_float("bias", bias, (len(trellis), spec.out_features))
     check_same_device("x", x, SU=SU, SV=SV, bias=bias)
+    if spec.transforms_padding:
+        x, SU, SV, bias = pad_layer(x, SU, SV, bias, spec)
+        y = _linear(x, trellis, tlut, SU, SV, bias, counts, spec.padded().key, gather, top_k)
+        return y[:, : spec.out_features].contiguous()
     return _linear(x, trellis, tlut, SU, SV, bias, counts, spec.key, gather, top_k)

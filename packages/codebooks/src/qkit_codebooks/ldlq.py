@@ -18,7 +18,7 @@ from .linear import rotated_matrix
 from .reference.packing import from_tiles, store_tiles, to_tiles
 from .scale import search_scale
 from .search import tail_biting_path
-from .spec import MatrixSpec, fits_kernel_layout
+from .spec import MatrixSpec, usual_layout
 from .transform import sharded_hadamard
 from .two_sided import round_two_sided
 
@@ -58,8 +58,10 @@ def rotate(weight: Tensor, u: Tensor, v: Tensor, spec: MatrixSpec) -> Tensor:
 
 
 def _shard_rms(rotated: Tensor, spec: MatrixSpec) -> Tensor:
-    """The root mean square of each entry's shard: [1, n] if the inputs are sharded, otherwise [m, 1]."""
+    """The root mean square of each entry's shard: [1, n] if the inputs alone are sharded, otherwise [m, 1]."""
     m, n = spec.shape
+    if spec.layout == "blocks":
+        return rotated.reshape(spec.out_shards, -1).square().mean(1).sqrt().repeat_interleave(spec.blocks[0])[:, None]
     parts = rotated.reshape(spec.out_shards, m // spec.out_shards, spec.in_shards, n // spec.in_shards)
     rms = parts.square().mean((1, 3)).sqrt().flatten()
     return (
@@ -80,6 +82,28 @@ def _check_signs(signs: tuple[Tensor, Tensor], shape: torch.Size) -> None:
             raise ValueError(f"signs[{i}] must hold only 1 and -1, got {given[wrong][0].item()}")
 
 
+def _for_blocks(
+    weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None, signs: tuple[Tensor, Tensor], spec: MatrixSpec
+) -> tuple[Tensor, Tensor | None, Tensor, tuple[Tensor, Tensor]]:
+    """Padded with features whose errors cost nothing, and with a sensitivity, which turns on the scales.
+
+    A short transform spreads an outlier less than a whole one does, and the scales more than make up for that.
+    """
+    rows, columns = (padded - size for padded, size in zip(spec.padded_shape, spec.shape, strict=True))
+    if sensitivity is None:
+        sensitivity = weight.new_ones(len(weight), dtype=torch.float32)
+    if not spec.transforms_padding:
+        return weight, hessian, sensitivity, signs
+    hessian = None if hessian is None else F.pad(hessian, (0, columns) * 2)
+    signs = F.pad(signs[0], (0, columns), value=1), F.pad(signs[1], (0, rows), value=1)
+    return F.pad(weight, (0, columns, 0, rows)), hessian, F.pad(sensitivity, (0, rows) * sensitivity.dim()), signs
+
+
+def _usable_costs(diagonal: Tensor) -> Tensor:
+    costs = (diagonal / diagonal.max()).float()
+    return costs if costs.isfinite().all() and diagonal.min() >= 0 else torch.ones_like(costs)
+
+
 class _Rounding:
     """One matrix on its way through BlockLDLQ: rotated, padded and at the scale of the codebook."""
 
@@ -94,13 +118,20 @@ class _Rounding:
         sigma_reg: float,
         rho: float | None,
     ) -> None:
+        self.stored = spec
+        if spec.layout == "blocks":
+            weight, hessian, sensitivity, signs = _for_blocks(weight, hessian, sensitivity, signs, spec)
+            spec = spec.padded()
         (m, n), (height, width), self.spec = spec.shape, spec.padded_shape, spec
         self.peak = float(weight.abs().max()) or 1.0  # divided out first, so that no square overflows or vanishes
         weight = (weight.to(torch.promote_types(weight.dtype, torch.float32)) / self.peak).float()
         self.u, self.v = (given.to(weight, copy=True) for given in signs)
         self.rows = self.columns = weight.new_ones(())
-        if sensitivity is not None:
-            weight, hessian, sensitivity, self.rows, self.columns = balanced(weight, hessian, sensitivity)
+        self.row_costs: Tensor | None = None
+        if (given := sensitivity) is not None:
+            weight, hessian, sensitivity, self.rows, self.columns = balanced(weight, hessian, given)
+            if given.dim() == 1:
+                self.row_costs = _usable_costs(given)[:, None] / self.rows[:, None].square()
         rotated, self.feedback = rotate(weight, self.u, self.v, spec), feedback_for(hessian, self.u, spec, sigma_reg)
         self.outputs = feedback_for(sensitivity, self.v, spec, _SENSITIVITY_DAMPING, outputs=True)
         alpha = _shard_rms(rotated, spec) / values.float().square().mean().sqrt()
@@ -111,6 +142,9 @@ class _Rounding:
 
     def _energy(self, matrix: Tensor) -> float:
         left = matrix if self.outputs.hessian is None else self.outputs.hessian @ matrix
+        if self.row_costs is not None:
+            matrix = sharded_hadamard(matrix.T, self.spec.out_shards).T
+            left = matrix * self.row_costs
         right = matrix if self.feedback.hessian is None else matrix @ self.feedback.hessian
         return float((left * right).sum(dtype=widest_float(matrix.device)))
 
@@ -125,9 +159,8 @@ class _Rounding:
         proxy_error = self._energy(self.error.T[:m, :n] * self.alpha) / (self.energy or 1.0)
         SU, SV = (self.u * alpha, self.v) if spec.rcp == 1 else (self.u, self.v * alpha)
         note = "; ".join(side.note for side in (self.feedback, self.outputs) if side.note) or None
-        return QuantizedMatrix(
-            spec, store_tiles(words, spec), tlut, SU / self.columns, SV / self.rows, proxy_error, note
-        )
+        SU, SV = (SU / self.columns)[: self.stored.in_features], (SV / self.rows)[: self.stored.out_features]
+        return QuantizedMatrix(self.stored, store_tiles(words, spec), tlut, SU.clone(), SV.clone(), proxy_error, note)
 
 
 def _round_together(
@@ -181,6 +214,7 @@ def quantize_matrices(
     td_y: int = 16,
     rcp: int = 0,
     tp_rank: int = 8,
+    blocks: tuple[int, int] = (0, 0),
     sigma_reg: float = 0.01,
     scale_override: float | None = None,
     seam: int | None = None,
@@ -211,9 +245,8 @@ def quantize_matrices(
         check_int("seam", seam, 1)
     if signs is not None:
         _check_signs(signs, weights.shape)
-    if layout is None:
-        layout = "kernel" if fits_kernel_layout(codebook.code, td_x, td_y) else "plain"
-    spec = MatrixSpec(codebook.code, m, n, layout, td_x, td_y, rcp, tp_rank)
+    layout = usual_layout(codebook.code, td_x, td_y, rcp) if layout is None else layout
+    spec = MatrixSpec(codebook.code, m, n, layout, td_x, td_y, rcp, tp_rank, blocks)
     values = codebook.values(weights.device)
     if not values.any():
         raise ValueError("tlut must hold a value other than zero")
@@ -247,6 +280,7 @@ def quantize_matrix(
     td_y: int = 16,
     rcp: int = 0,
     tp_rank: int = 8,
+    blocks: tuple[int, int] = (0, 0),
     sigma_reg: float = 0.01,
     scale_override: float | None = None,
     seam: int | None = None,
@@ -261,7 +295,8 @@ def quantize_matrix(
         hessian: The mean of x xᵀ over the layer's inputs, or None to minimise the plain error. A singular, zero or
             non-finite one is damped further or left out, and the result's `note` says so.
         codebook: The code and table; the result has its own copy of the table.
-        layout, td_x, td_y, rcp, tp_rank: See `MatrixSpec`. The layout is "kernel" by default wherever it fits.
+        layout, td_x, td_y, rcp, tp_rank, blocks: See `MatrixSpec`. Wherever it fits, the layout is by default "blocks"
+            for a byte-sum code and "kernel" for any other. In "blocks", each row and column always has its own scale.
         sigma_reg: Damping, as a share of the Hessian's mean diagonal.
         scale_override: The weights' root mean square as a share of the codebook's (ρ). By default it is searched for.
         seam: See `Codebook.quantize`.
@@ -283,6 +318,6 @@ def quantize_matrix(
         signs = signs[0][None], signs[1][None]
     return quantize_matrices(
         weight[None], [hessian], codebook, layout=layout, td_x=td_x, td_y=td_y, rcp=rcp, tp_rank=tp_rank,
-        sigma_reg=sigma_reg, scale_override=scale_override, seam=seam, seed=seed, signs=signs,
+        blocks=blocks, sigma_reg=sigma_reg, scale_override=scale_override, seam=seam, seed=seed, signs=signs,
         sensitivities=[sensitivity],
     )[0]  # fmt: skip

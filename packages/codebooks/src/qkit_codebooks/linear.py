@@ -9,6 +9,7 @@ from torch import Tensor
 from ._checks import check_float, check_same_device
 from ._ops import OPS, kernels_for
 from .matmul import check_operands, decode_matrix, outer_sum, table_gradient
+from .padding import pad_layer
 from .spec import MatrixSpec, spec_of
 from .transform import sharded_hadamard
 
@@ -79,11 +80,16 @@ def trellis_linear(
     """
     check_operands(x, trellis, tlut, spec)
     check_scales(x, SU, SV, bias, spec)
+    if spec.transforms_padding:
+        x, SU, SV, bias = pad_layer(x, SU, SV, bias, spec)
+        return trellis_linear(x, trellis, tlut, SU, SV, bias, spec.padded())[..., : spec.out_features].contiguous()
     y = _linear(x.reshape(-1, spec.in_features), trellis, tlut, SU, SV, bias, spec.key)
     return y.view(*x.shape[:-1], spec.out_features)
 
 
 def rotated_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:
     """G_out D G_inᵀ in float32: the layer's weight, but for the scales SV of its rows and SU of its columns."""
+    if spec.transforms_padding:
+        return rotated_matrix(trellis, tlut, spec.padded())[: spec.out_features, : spec.in_features].contiguous()
     half_done = sharded_hadamard(decode_matrix(trellis, tlut, spec), spec.in_shards)
     return sharded_hadamard(half_done.T, spec.out_shards).T.contiguous()

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,7 +14,9 @@ from ._runtime.checks import check_choice
 from .code import Code
 from .factors import transform_name
 
-LAYOUTS = ("plain", "kernel")
+LAYOUTS = ("plain", "kernel", "blocks")
+BLOCKS = (128, 64)
+_GROUPS = {"kernel": (32, 32), "blocks": (16, 64)}
 
 
 def fits_kernel_layout(code: Code, td_x: int, td_y: int) -> bool:
@@ -22,16 +24,31 @@ def fits_kernel_layout(code: Code, td_x: int, td_y: int) -> bool:
     return (td_x, td_y) == (16, 16) and 8 % code.V == 0
 
 
+def usual_layout(code: Code, td_x: int, td_y: int, rcp: int) -> str:
+    if not fits_kernel_layout(code, td_x, td_y):
+        return "plain"
+    return "blocks" if code.decode_mode == "bytesum" and rcp == 0 else "kernel"
+
+
+def _absent(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that a stored spec leaves out, since only one mode or layout has them."""
+    frame = {} if data.get("decode_mode") == "bytesum" else {"frame": ()}
+    return frame if data.get("layout") == "blocks" else {**frame, "blocks": (0, 0)}
+
+
 @dataclass(frozen=True)
 class MatrixSpec:
     """The code, shape, layout and sharding of a packed matrix: all that is needed to read its tensors.
 
     Attributes:
-        layout: "kernel" (tensor-core order, 16 x 16 tiles in 2 x 2 groups) or "plain" (row-major tiles).
+        layout: "kernel" (tensor-core order, 16 x 16 tiles in 2 x 2 groups), "plain" (row-major tiles), or "blocks"
+            (EXL3's order within a tile, 1 x 4 groups, and a transform for each block of features).
         td_x: Rows of a tile.
         td_y: Columns of a tile.
         rcp: 0 for whole transforms, 1 if the inputs are transformed in shards, 2 if the outputs are.
         tp_rank: The number of shards (the name is QTIP's); ignored when `rcp` is 0.
+        blocks: In the layout of that name, how many outputs and how many inputs one transform takes: 128 or 64.
+            (0, 0) picks 128 for a side unless 64 needs less padding.
     """
 
     code: Code
@@ -42,8 +59,10 @@ class MatrixSpec:
     td_y: int = 16
     rcp: int = 0
     tp_rank: int = 8
+    blocks: tuple[int, int] = (0, 0)
     # The spec as one string, which is how it passes through torch's dispatcher.
     key: str = field(init=False, repr=False, compare=False)
+    _padded: "MatrixSpec | None" = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("out_features", "in_features", "td_x", "td_y"):
@@ -54,14 +73,31 @@ class MatrixSpec:
         if self.td_y % self.code.V:
             raise ValueError(f"td_y must be a multiple of V={self.code.V}, got {self.td_y}")
         self.code.check_length("td_x * td_y", self.tile_size)
-        if self.layout == "kernel" and not fits_kernel_layout(self.code, self.td_x, self.td_y):
-            raise ValueError(f"layout 'kernel' needs td_x = td_y = 16, got {self.td_x} and {self.td_y}")
+        if self.layout != "plain" and not fits_kernel_layout(self.code, self.td_x, self.td_y):
+            raise ValueError(f"layout {self.layout!r} needs td_x = td_y = 16, got {self.td_x} and {self.td_y}")
+        self._settle_blocks()
         for name, shards in (("in_features", self.in_shards), ("out_features", self.out_shards)):
-            if getattr(self, name) % shards:
+            if self.rcp and getattr(self, name) % shards:
                 raise ValueError(
                     f"{name} must be a multiple of tp_rank={shards} when rcp={self.rcp}, got {getattr(self, name)}"
                 )
         object.__setattr__(self, "key", json.dumps(self.to_dict()))
+        rows, columns = self.padded_shape  # made now, since torch.compile cannot trace a new spec
+        padded = replace(self, out_features=rows, in_features=columns) if self.transforms_padding else None
+        object.__setattr__(self, "_padded", padded)
+
+    def _settle_blocks(self) -> None:
+        blocks = tuple(self.blocks)
+        if self.layout == "blocks":
+            check_int("L in layout 'blocks'", self.code.L, 2, 16)
+            check_int("rcp in layout 'blocks', which can be cut as it is,", self.rcp, 0, 0)
+            if blocks == (0, 0):
+                blocks = tuple(min(BLOCKS, key=lambda block: -size % block) for size in self.shape)
+            if len(blocks) != 2 or not all(type(block) is int and block in BLOCKS for block in blocks):
+                raise ValueError(f"blocks must be a pair, each of them 128 or 64, got {self.blocks!r}")
+        elif blocks != (0, 0):
+            raise ValueError(f"blocks must be (0, 0) unless layout is 'blocks', got {self.blocks!r}")
+        object.__setattr__(self, "blocks", blocks)
 
     @classmethod
     def for_qtip(
@@ -89,13 +125,27 @@ class MatrixSpec:
     @property
     def group(self) -> tuple[int, int]:
         """The smallest block of weights that is stored in one piece."""
-        return (32, 32) if self.layout == "kernel" else (self.td_x, self.td_y)
+        return _GROUPS.get(self.layout, (self.td_x, self.td_y))
 
     @property
     def padded_shape(self) -> tuple[int, int]:
         """The stored matrix; the weight is its top left corner."""
-        rows, columns = self.group
+        rows, columns = self.blocks if self.layout == "blocks" else self.group
         return self.out_features + -self.out_features % rows, self.in_features + -self.in_features % columns
+
+    @property
+    def transforms_padding(self) -> bool:
+        """Whether the last block of a side has padding, which its transform mixes with the features."""
+        return self.layout == "blocks" and self.padded_shape != self.shape
+
+    @property
+    def is_tuned_bytesum(self) -> bool:
+        """Whether the kernels that are written for byte-sum codes can read it."""
+        return self.layout == "blocks" and self.code.decode_mode == "bytesum" and self.code.step_bits <= 8
+
+    def padded(self) -> "MatrixSpec":
+        """The same stored matrix, with the padding that its transforms take in counted as features."""
+        return self._padded or self
 
     @property
     def trellis_shape(self) -> tuple[int, int]:
@@ -104,11 +154,12 @@ class MatrixSpec:
 
     @property
     def in_shards(self) -> int:
-        return self.tp_rank if self.rcp == 1 else 1
+        """How many transforms the inputs take side by side."""
+        return self.padded_shape[1] // self.blocks[1] if self.blocks[1] else self.tp_rank if self.rcp == 1 else 1
 
     @property
     def out_shards(self) -> int:
-        return self.tp_rank if self.rcp == 2 else 1
+        return self.padded_shape[0] // self.blocks[0] if self.blocks[0] else self.tp_rank if self.rcp == 2 else 1
 
     def check(self, trellis: Tensor, tlut: Tensor | None) -> None:
         """Raise unless the tensors fit this spec. Kernels rely on it for their bounds."""
@@ -121,22 +172,26 @@ class MatrixSpec:
     def _derived(self) -> dict[str, Any]:
         return {
             "padded_shape": list(self.padded_shape),
-            "in_transform": transform_name(self.in_features // self.in_shards),
-            "out_transform": transform_name(self.out_features // self.out_shards),
+            "in_transform": transform_name(self.blocks[1] or self.in_features // self.in_shards),
+            "out_transform": transform_name(self.blocks[0] or self.out_features // self.out_shards),
         }
 
     def to_dict(self) -> dict[str, Any]:
         """A JSON object, which also records the padded shape and the two transforms."""
-        sizes = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("code", "key")}
-        return asdict(self.code) | {"multipliers": list(self.code.multipliers)} | sizes | self._derived()
+        sizes = {f.name: getattr(self, f.name) for f in fields(self)[1:] if f.init}
+        lists = {"multipliers": list(self.code.multipliers), "frame": [*map(list, self.code.frame)]}
+        data = asdict(self.code) | lists | sizes | {"blocks": list(self.blocks)} | self._derived()
+        return {name: value for name, value in data.items() if name not in _absent(data)}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """The inverse of `to_dict`. Refuses entries that are missing, unknown or inconsistent."""
         code_names = [f.name for f in fields(Code)]
-        own_names = [f.name for f in fields(cls) if f.name not in ("code", "key")]
-        if odd := set(data) ^ {*code_names, *own_names, "padded_shape", "in_transform", "out_transform"}:
+        own_names = [f.name for f in fields(cls)[1:] if f.init]
+        known = {*code_names, *own_names, "padded_shape", "in_transform", "out_transform"}
+        if odd := set(data) ^ (known - _absent(data).keys()):
             raise ValueError(f"a matrix spec has missing or unknown entries: {', '.join(sorted(odd))}")
+        data = {**data, **_absent(data)}
         spec = cls(Code(*(data[name] for name in code_names)), *(data[name] for name in own_names))
         for name, value in spec._derived().items():
             if data[name] != value:

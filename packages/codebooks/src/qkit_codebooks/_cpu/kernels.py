@@ -1,6 +1,7 @@
 """The operations on the CPU, through the C++ beside this file. All arithmetic is in float32."""
 
 import functools
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,9 @@ from torch import Tensor
 from .._runtime.native import call
 from ..factors import LARGEST_DENSE, factor, factor_order
 from ..reference.grouped import each_expert
-from ..spec import MatrixSpec
+from ..spec import LAYOUTS, MatrixSpec
 
-FUSED_BATCH = 8  # beyond this, decoding a panel for the library's matmul is faster
+FUSED_BATCH, BYTESUM_BATCH = 8, 16  # beyond these, decoding a panel for the library's matmul is faster
 PANEL_WEIGHTS = 1 << 19  # 2 MB, so that a panel is still in cache when it is multiplied
 
 
@@ -54,27 +55,37 @@ def hadamard(x: Tensor, transpose: bool) -> Tensor:
 def _fields(spec: MatrixSpec) -> Tensor:
     """`Spec` of matrix.h."""
     code, groups = spec.code, [size // side for size, side in zip(spec.padded_shape, spec.group, strict=True)]
-    numbers = [code.L, code.K, code.V, code.mode_index, code.tlut_bits, *code.multipliers]
-    return torch.tensor([*numbers, spec.layout == "kernel", spec.td_x, spec.td_y, *groups], device="cpu")
+    hashes, frame = [*code.multipliers, 0][:2], [*itertools.chain(*code.frame), *[0] * 8][:8]
+    numbers = [code.L, code.K, code.V, code.mode_index, code.tlut_bits, *hashes, *frame, LAYOUTS.index(spec.layout)]
+    return torch.tensor([*numbers, spec.td_x, spec.td_y, *groups], device="cpu")
+
+
+def _decode(spec: MatrixSpec, trellis: Tensor, tlut: Tensor | None, out: Tensor, first: int, rows: int) -> None:
+    """Writes that many rows of the padded matrix."""
+    name, side = "qkit_bytesum_decode" if spec.is_tuned_bytesum else "qkit_decode", spec.group[0]
+    call(name, _fields(spec), trellis, tlut, out, first // side, rows // side)
 
 
 def decode_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:
     out = trellis.new_empty(spec.padded_shape, dtype=torch.float32)
-    call("qkit_decode", _fields(spec), trellis.contiguous(), _floats(tlut), out, 0, len(out) // spec.group[0])
+    _decode(spec, trellis.contiguous(), _floats(tlut), out, 0, len(out))
     return out[: spec.out_features, : spec.in_features].to(dtype).contiguous()
 
 
 def _product(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:
     """x Dᵀ for contiguous float32 x of the padded width."""
-    matrix, y = (_fields(spec), trellis.contiguous(), _floats(tlut)), x.new_empty(len(x), spec.out_features)
+    matrix, y = (trellis.contiguous(), _floats(tlut)), x.new_empty(len(x), spec.out_features)
+    if spec.is_tuned_bytesum and len(x) <= BYTESUM_BATCH:
+        call("qkit_bytesum_matmul", _fields(spec), matrix[0], x, y, *y.shape)
+        return y
     if spec.layout == "kernel" and len(x) <= FUSED_BATCH:
-        call("qkit_matmul", *matrix, x, y, *y.shape)
+        call("qkit_matmul", _fields(spec), *matrix, x, y, *y.shape)
         return y
     (height, width), side = spec.padded_shape, spec.group[0]
     step = min(max(max(PANEL_WEIGHTS // width, len(x)) // side, 1) * side, height)
     panel = x.new_empty(step, width)
     for first in range(0, height, step):
-        call("qkit_decode", *matrix, panel, first // side, min(step, height - first) // side)
+        _decode(spec, *matrix, panel, first, min(step, height - first))
         torch.mm(x, panel[: spec.out_features - first].T, out=y[:, first : first + step])
     return y
 

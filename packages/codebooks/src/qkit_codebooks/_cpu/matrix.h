@@ -1,4 +1,4 @@
-// A packed matrix, and the decoding of one group: 32 x 32 weights in the kernel layout, one tile in the plain one.
+// A packed matrix, and the decoding of one group, the smallest block of weights that is stored in one piece.
 #pragma once
 #include <cmath>
 #include <cstring>
@@ -9,19 +9,22 @@ namespace qkit {
 
 constexpr int kPartialSums = Vec::width < 8 ? 8 : Vec::width;
 
-enum Mode : int64_t { kLut, k1mad, k2mad, k3inst, kQuantlut, kHyb, kLattice };
+enum Mode : int64_t { kLut, k1mad, k2mad, k3inst, kQuantlut, kHyb, kLattice, kBytesum };
+enum Layout : int64_t { kPlain, kKernel, kBlocks };
 
 // Filled by `_cpu/kernels.py`, in this order.
 struct Spec {
   int64_t L, K, V;
   Mode mode;
-  int64_t Q, index_hash, sign_hash, kernel_layout, td_x, td_y, down, across;  // the last two count groups
+  int64_t Q, index_hash, sign_hash, frame[2][4];  // a byte-sum code's multiplier is `index_hash`
+  Layout layout;
+  int64_t td_x, td_y, down, across;  // the last two count groups
 };
 
 class Matrix : public Spec {
  public:
   Matrix(const Spec& spec, const uint8_t* trellis, const float* tlut) : Spec(spec), trellis_(trellis), tlut_(tlut) {
-    if (!kernel_layout || (mode != kHyb && mode != kLattice) || Q != kTunedQ || L > 16 || V > 2 || K < 2 || K > 8)
+    if (layout != kKernel || (mode != kHyb && mode != kLattice) || Q != kTunedQ || L > 16 || V > 2 || K < 2 || K > 8)
       return;
     for (int64_t signs = 0; signs < 2 * V; ++signs)
       for (int64_t v = 0; v < V; ++v)
@@ -29,8 +32,8 @@ class Matrix : public Spec {
           signed_[((signs << Q) + row) * V + v] = signs >> v & 1 ? -tlut[row * V + v] : tlut[row * V + v];
     hash_ = V == 2 ? tuned<2, 8>() : tuned<1, 8>();
   }
-  int64_t group_rows() const { return kernel_layout ? 32 : td_x; }
-  int64_t group_columns() const { return kernel_layout ? 32 : td_y; }
+  int64_t group_rows() const { return layout == kKernel ? 32 : td_x; }
+  int64_t group_columns() const { return layout == kKernel ? 32 : layout == kBlocks ? 64 : td_y; }
 
   void decode(int64_t group, float* out, int64_t stride) const {
     if (!hash_) return decode_any(group, out, stride);
@@ -149,6 +152,11 @@ class Matrix : public Spec {
         return byte_sum(z + uint32_t(uint64_t{z} * 1664525 >> 32));
       case k3inst:
         return half_sum(((s * 89226354u + 64248484u) & 0x8FFF8FFFu) ^ 0x3B603B60u);
+      case kBytesum: {
+        float sum = 0;
+        for (int i = 0; i < 4; ++i) sum += float(frame[v][i]) * (float(s * index_hash >> 8 * i & 255) - 127.5f);
+        return sum / float(128 * V);
+      }
       case kQuantlut:
         return tlut_[((h & 0xFFFF) >> (16 - Q)) * V + v];
       case kHyb:
@@ -163,13 +171,15 @@ class Matrix : public Spec {
   // Any code and layout: shifts each tile's ring through a register.
   void decode_any(int64_t group, float* out, int64_t stride) const {
     const int64_t ring = td_x * td_y * K, bytes = (ring + 15) / 16 * 2;
-    for (int64_t tile = 0; tile < (kernel_layout ? 4 : 1); ++tile) {
+    for (int64_t tile = 0; tile < (layout == kPlain ? 1 : 4); ++tile) {
       uint64_t window = 0;
-      int64_t held = 0, byte = 0;
+      // In the layout of blocks the first state begins in the ring's last two bytes.
+      int64_t held = layout == kBlocks ? L - K * V - 16 : 0, byte = layout == kBlocks ? bytes - 2 : 0;
       for (int64_t p = 0; p < td_x * td_y; p += V, held -= K * V) {
         while (held < L) {
-          const int64_t place = kernel_layout ? 4 * group * bytes + (byte / K * 4 + tile) * K + K - 1 - byte % K
-                                              : group * bytes + (byte ^ 1);
+          const int64_t place = layout == kPlain    ? group * bytes + (byte ^ 1)
+                                : layout == kKernel ? 4 * group * bytes + (byte / K * 4 + tile) * K + K - 1 - byte % K
+                                    : 4 * group * bytes + (byte / (4 * K) * 4 + tile) * 4 * K + (byte % (4 * K) ^ 3);
           const int64_t count = std::min<int64_t>(8, ring - 8 * byte);
           window = window << count | trellis_[place] >> (8 - count), held += count;
           byte = 8 * (byte + 1) < ring ? byte + 1 : 0;
@@ -177,8 +187,10 @@ class Matrix : public Spec {
         const uint32_t s = uint32_t(window >> (held - L)) & ((1u << L) - 1);
         for (int64_t v = 0; v < V; ++v) {
           const int64_t i = p + v;
-          const int64_t row = kernel_layout ? 16 * (tile % 2) + (i & 2) * 4 + i / 32 : i / td_y;
-          const int64_t column = kernel_layout ? 16 * (tile / 2) + (i & 4) * 2 + (i & 24) / 4 + i % 2 : i % td_y;
+          int64_t row = i / td_y, column = i % td_y;
+          if (layout == kKernel)
+            row = 16 * (tile % 2) + (i & 2) * 4 + i / 32, column = 16 * (tile / 2) + (i & 4) * 2 + (i & 24) / 4 + i % 2;
+          if (layout == kBlocks) row = (i & 4) * 2 + i / 32, column = 16 * tile + (i & 2) * 4 + (i & 24) / 4 + i % 2;
           out[row * stride + column] = value(s, v);
         }
       }

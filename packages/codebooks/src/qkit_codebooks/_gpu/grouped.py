@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime import cards
+from .._runtime import cards, nvrtc
 from .._runtime.nvrtc import aligned
-from ..spec import MatrixSpec
+from ..spec import MatrixSpec, TrellisLayer
+from ..steps import Steps
+from .cuda import bytesum
 from .cuda import matmul as cuda_matmul
 from .triton import grouped as triton_grouped
 from .triton import matmul as triton_matmul
@@ -35,10 +37,12 @@ def _decoded(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype: torc
     step = max(SCRATCH_BYTES // (height * width * dtype.itemsize), 1)
 
     def decode(slab: Tensor) -> Tensor:
-        # Both layouts store whole rows of tiles in order, so a stack reads as one tall matrix.
+        # All layouts store whole rows of tiles in order, so a stack reads as one tall matrix.
         tall = replace(spec, out_features=len(slab) * height, in_features=width, rcp=0)
         if tlut is not None and dtype.itemsize == 2 and cuda_matmul.covers(spec, tlut):
             return cuda_matmul.decode(slab, tlut, tall, dtype).view(-1, height, width)[:, :m, :n]
+        if spec.is_tuned_bytesum and dtype.itemsize == 2 and nvrtc.usable(slab.device):
+            return bytesum.decode(slab, tall, dtype).view(-1, height, width)[:, :m, :n]
         return triton_matmul.decode(slab, tlut, tall, dtype).view(-1, height, width)[:, :m, :n]
 
     def fill(x: Tensor, bands: Tensor, y: Tensor) -> None:
@@ -115,6 +119,8 @@ def grouped_trellis_linear(
     top_k: int,
 ) -> Tensor:
     rows = len(x if gather is None else gather)
+    if rows and bytesum.covers(x, layers := [TrellisLayer(trellis, tlut, SU, SV, bias, spec)]):
+        return bytesum.run(_readable(x), layers, Steps(), bytesum.Routing(counts, gather, top_k))[0]
     y = x.new_empty(rows, spec.out_features)
     if rows == 0:
         return y

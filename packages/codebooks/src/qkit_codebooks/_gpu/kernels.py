@@ -9,6 +9,7 @@ from torch import Tensor
 from .._runtime import cards, nvrtc
 from .._runtime.nvrtc import aligned
 from ..spec import MatrixSpec, TrellisLayer
+from .cuda import bytesum
 from .cuda import factored as cuda_layers
 from .cuda import matmul as cuda_matmul
 from .cuda import transform as cuda_transform
@@ -48,6 +49,8 @@ def hadamard(x: Tensor, transpose: bool) -> Tensor:
 def _dense(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype: torch.dtype) -> Tensor:
     if tlut is not None and dtype.itemsize == 2 and cuda_matmul.covers(spec, tlut):
         return cuda_matmul.decode(trellis, tlut, spec, dtype)[: spec.out_features, : spec.in_features]
+    if spec.is_tuned_bytesum and dtype.itemsize == 2 and nvrtc.usable(trellis.device):
+        return bytesum.decode(trellis, spec, dtype)[: spec.out_features, : spec.in_features]
     return triton_matmul.decode(trellis, tlut, spec, dtype)
 
 
@@ -74,7 +77,9 @@ def trellis_matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: Matrix
 def trellis_linear(
     x: Tensor, trellis: Tensor, tlut: Tensor | None, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec
 ) -> Tensor:
-    if cuda_layers.covers(x, layers := [TrellisLayer(trellis, tlut, SU, SV, bias, spec)]):
+    if bytesum.covers(x, layers := [TrellisLayer(trellis, tlut, SU, SV, bias, spec)]):
+        return bytesum.run(x, layers)[0]
+    if cuda_layers.covers(x, layers):
         return cuda_layers.run(x, layers)[0]
     # Any copy must come before the first transform: the matmul reads the weights without waiting.
     trellis, tlut = aligned(trellis), None if tlut is None else aligned(tlut)

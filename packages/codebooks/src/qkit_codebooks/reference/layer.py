@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..padding import pad_layer
 from ..spec import MatrixSpec, TrellisLayer
+from ..steps import Steps
 from .packing import from_tiles, unpack_matrix
 from .states import decode
 from .transform import hadamard
@@ -28,25 +29,14 @@ def trellis_linear(
     x: Tensor, trellis: Tensor, tlut: Tensor | None, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec
 ) -> Tensor:
     """SV ⊙ (G_out D G_inᵀ (SU ⊙ x)) + bias, computed in float32 or better and returned in the dtype of x."""
+    if spec.transforms_padding:
+        x, SU, SV, bias = pad_layer(x, SU, SV, bias, spec)
+        return trellis_linear(x, trellis, tlut, SU, SV, bias, spec.padded())[..., : spec.out_features]
     y = x.to(torch.promote_types(x.dtype, torch.float32)) * SU
     y = hadamard(y.unflatten(-1, (spec.in_shards, -1)), transpose=True).flatten(-2)
     y = trellis_matmul(y, trellis, tlut, spec)
     y = hadamard(y.unflatten(-1, (spec.out_shards, -1))).flatten(-2) * SV
     return (y if bias is None else y + bias).to(x.dtype)
-
-
-def layer_input(
-    x: Tensor, gated: bool, residual: Tensor | None, alpha: float, norm: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    """What the layers of `fused_trellis_linear` read, in float32 or better, and its second result."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    if residual is not None:
-        x = residual.to(wide).add(x, alpha=alpha).to(x.dtype)
-    z = x.to(wide)
-    if gated:
-        gate, up = z.tensor_split(2, -1)
-        z = F.silu(gate) * up
-    return z if norm is None else F.rms_norm(z, z.shape[-1:], norm.to(wide), eps), x
 
 
 def fused_trellis_linear(
@@ -60,5 +50,5 @@ def fused_trellis_linear(
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """Computed in float32 or better, and returned in the dtype of x."""
-    z, total = layer_input(x, gated, residual, alpha, norm, eps)
+    z, total = Steps.of(gated, residual, alpha, norm, eps).apply(x)
     return torch.cat([trellis_linear(z, *layer) for layer in layers], -1).to(x.dtype), total

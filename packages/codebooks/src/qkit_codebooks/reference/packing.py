@@ -1,4 +1,4 @@
-"""Paths as rings of bits, and the two matrix layouts.
+"""Paths as rings of bits, and the three matrix layouts.
 
 These are a few whole-tensor operations each, so they serve as the implementation on every device.
 """
@@ -47,6 +47,8 @@ def to_tiles(matrix: Tensor, spec: MatrixSpec) -> Tensor:
     tiles = matrix.unflatten(1, (-1, spec.td_y)).unflatten(0, (-1, spec.td_x)).transpose(1, 2)
     if spec.layout == "kernel":  # row bits p1 | p7 p6 p5, column bits p2 | p4 p3 | p0
         tiles = tiles.reshape(*tiles.shape[:2], 2, 8, 2, 4, 2).permute(0, 1, 3, 5, 4, 2, 6)
+    elif spec.layout == "blocks":  # row bits p2 | p7 p6 p5, column bits p1 | p4 p3 | p0
+        tiles = tiles.reshape(*tiles.shape[:2], 2, 8, 2, 4, 2).permute(0, 1, 3, 5, 2, 4, 6)
     return tiles.flatten(2)
 
 
@@ -55,11 +57,20 @@ def from_tiles(tiles: Tensor, spec: MatrixSpec) -> Tensor:
     down, across = tiles.shape[:2]
     if spec.layout == "kernel":
         tiles = tiles.reshape(down, across, 8, 4, 2, 2, 2).permute(0, 1, 5, 2, 4, 3, 6)
+    elif spec.layout == "blocks":
+        tiles = tiles.reshape(down, across, 8, 4, 2, 2, 2).permute(0, 1, 4, 2, 5, 3, 6)
     return tiles.reshape(down, across, spec.td_x, spec.td_y).transpose(1, 2).reshape(down * spec.td_x, -1)
 
 
 def _swap_bytes(data: Tensor) -> Tensor:
     return data.reshape(-1, 2).flip(1)
+
+
+def _turned(words: Tensor, bits: int) -> Tensor:
+    """Rings [..., words] that start `bits` later, or earlier if that is negative."""
+    whole, part = divmod(bits, 16)
+    wide = words.roll(-whole, -1).int() & 0xFFFF
+    return (wide << part | wide.roll(-1, -1) >> (16 - part)).to(torch.int16)
 
 
 def store_tiles(words: Tensor, spec: MatrixSpec) -> Tensor:
@@ -68,7 +79,10 @@ def store_tiles(words: Tensor, spec: MatrixSpec) -> Tensor:
         down, across = words.shape[0] // 2, words.shape[1] // 2
         ring = _swap_bytes(words.contiguous().view(torch.uint8)).view(down, 2, across, 2, 32, spec.code.K)
         words = ring.permute(0, 2, 4, 3, 1, 5).flip(5).contiguous().view(-1).view(torch.int16)
-    return words.reshape(spec.trellis_shape)
+    elif spec.layout == "blocks":  # a state ends with its step's bits, as in EXL3; an eighth of a ring is K words of 32
+        rings = _turned(words, spec.code.L - spec.code.step_bits)
+        words = rings.reshape(-1, 4, 8, spec.code.K, 2).transpose(1, 2).flip(4)
+    return words.reshape(spec.trellis_shape).contiguous()
 
 
 def load_tiles(trellis: Tensor, spec: MatrixSpec) -> Tensor:
@@ -77,6 +91,9 @@ def load_tiles(trellis: Tensor, spec: MatrixSpec) -> Tensor:
     if spec.layout == "kernel":
         groups = trellis.contiguous().view(torch.uint8).view(down // 2, across // 2, 32, 2, 2, spec.code.K)
         trellis = _swap_bytes(groups.flip(5).permute(0, 4, 1, 3, 2, 5)).view(torch.int16)
+    elif spec.layout == "blocks":
+        rings = trellis.reshape(-1, 8, 4, spec.code.K, 2).flip(4).transpose(1, 2).reshape(down * across, -1)
+        trellis = _turned(rings, spec.code.step_bits - spec.code.L)
     return trellis.reshape(down, across, -1)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import bytesum
 from ..code import Code
 
 _WORD = 0xFFFFFFFF
@@ -28,6 +29,13 @@ def _computed(s: Tensor, mode: str) -> Tensor:
     return (_as_half(z & 0xFFFF) + _as_half(z >> 16)).half().float()
 
 
+def _framed_bytes(s: Tensor, code: Code) -> Tensor:
+    z = s * code.multipliers[0]
+    centred = [(z >> shift & 255).float() - 127.5 for shift in (0, 8, 16, 24)]
+    values = [sum(map(torch.mul, centred, row), centred[0].new_zeros(())) for row in code.frame]
+    return torch.stack(values, -1) * bytesum.unit(code.V)
+
+
 def table_entries(states: Tensor, code: Code) -> tuple[Tensor, Tensor]:
     """For a table mode: each state's row of the table, and which of its V components are negated."""
     s, Q = states.long(), code.tlut_bits
@@ -47,6 +55,8 @@ def table_entries(states: Tensor, code: Code) -> tuple[Tensor, Tensor]:
 
 def decode(states: Tensor, tlut: Tensor | None, code: Code) -> Tensor:
     """The values [..., V] of integer states: float32, or float64 from a float64 table."""
+    if code.decode_mode == "bytesum":
+        return _framed_bytes(states.long(), code)
     if tlut is None:
         return _computed(states.long(), code.decode_mode)[..., None]
     rows, negated = table_entries(states, code)

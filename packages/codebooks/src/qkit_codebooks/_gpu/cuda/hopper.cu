@@ -1,4 +1,4 @@
-// Hopper's instructions for tall.cu.
+// Hopper's instructions for tall.cu and bytesum/many_rows.cu.
 
 __device__ __forceinline__ void arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");

@@ -18,14 +18,19 @@ FEWEST_ROWS, MOST_ROWS = 33, 3072  # by 4096 rows, decoding once for cuBLAS is a
 TILINGS = {64: 0.36, 128: 0.42, 256: 0.7}
 
 
+def wgmma_defines(tokens: int) -> dict[str, str]:
+    """For hopper.cu."""
+    sums = tokens // 2
+    d, a = (",".join(f"%{i}" for i in numbers) for numbers in (range(sums), range(sums, sums + 4)))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.f16.f16 {{{d}}}, {{{a}}}, %{sums + 4}, 1, 1, 1, 0;"
+    return {"SUMS": ", ".join(f'"+f"(d[{i}])' for i in range(sums)), "WGMMA": f'"{instruction}"'}
+
+
 def plan(code: Code, entry: torch.dtype, tokens: int, card: Card) -> Kernel:
     fixed, stage = cuda_matmul.TABLE_BYTES + 8 * 16 * 48, 128 * tokens + 1024 * code.K + 16
-    stages, sums = min((card.shared_bytes - fixed) // stage, 8), tokens // 2
-    d, a = (",".join(f"%{i}" for i in numbers) for numbers in (range(sums), range(sums, sums + 4)))
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.f16.f16"
+    stages = min((card.shared_bytes - fixed) // stage, 8)
     defines = cuda_matmul.code_defines(code, entry, torch.float16)
-    defines |= {"TOKENS": tokens, "STAGES": stages, "SUMS": ", ".join(f'"+f"(d[{i}])' for i in range(sums))}
-    defines["WGMMA"] = f'"{instruction} {{{d}}}, {{{a}}}, %{sums + 4}, 1, 1, 1, 0;"'
+    defines |= {"TOKENS": tokens, "STAGES": stages} | wgmma_defines(tokens)
     files, size = ("fragments", "hopper", "tall"), fixed + stages * stage
     return Kernel(files, defines, 384, size, pdl=True, needs_hopper=True)
 

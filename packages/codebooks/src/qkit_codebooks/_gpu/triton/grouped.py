@@ -20,7 +20,7 @@ PACKED_BAND, PACKED_FEATURES = 16, 32
 def packed_kernel(
     x, trellis, tlut, y, bands, m, n, x_stride, groups, expert_bytes,
     L: tl.constexpr, K: tl.constexpr, V: tl.constexpr, MODE: tl.constexpr, Q: tl.constexpr, INDEX_HASH: tl.constexpr,
-    SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, KERNEL_LAYOUT: tl.constexpr,
+    SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, LAYOUT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
     across = tl.cdiv(m, ROWS)
@@ -36,7 +36,7 @@ def packed_kernel(
             column = start + tl.arange(0, COLUMNS)
             w = _weights(
                 matrix, tlut, feature, column[:, None], m, n, groups,
-                L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, KERNEL_LAYOUT,
+                L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, LAYOUT,
             )  # fmt: skip
             inside = (row < count) & (column[None, :] < n)
             inputs = tl.load(x + item * x_stride + column[None, :], mask=inside, other=0.0)

@@ -1,6 +1,7 @@
 """Decoding, alone and fused with a matmul, for any code, layout and dtype."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_BATCH = 16, 64, 16
 @triton.jit
 def _window(
     trellis, down, across, groups, at,
-    L: tl.constexpr, K: tl.constexpr, BYTES: tl.constexpr, KERNEL_LAYOUT: tl.constexpr,
+    L: tl.constexpr, K: tl.constexpr, BYTES: tl.constexpr, LAYOUT: tl.constexpr,
 ):  # fmt: skip
     """L bits of tile (down, across) from bit `at` on; past the last byte they come from the first."""
     four = tl.zeros(at.shape, tl.uint32)
@@ -25,7 +26,10 @@ def _window(
         four = four << 8
         if 8 * i < L + 7:
             byte = (at // 8 + i) % BYTES
-            if KERNEL_LAYOUT:
+            if LAYOUT == "blocks":
+                inside = (byte // (4 * K) * 4 + across % 4) * (4 * K) + (byte % (4 * K) ^ 3)
+                place = (down.to(tl.int64) * groups + (across // 4).to(tl.int64)) * (4 * BYTES) + inside.to(tl.int64)
+            elif LAYOUT == "kernel":
                 inside = (byte // K * 4 + across % 2 * 2 + down % 2) * K + K - 1 - byte % K
                 place = ((down // 2).to(tl.int64) * groups + (across // 2).to(tl.int64)) * (4 * BYTES) + inside.to(
                     tl.int64
@@ -52,7 +56,12 @@ def _value(
     s, v, tlut, MODE: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, INDEX_HASH: tl.constexpr, SIGN_HASH: tl.constexpr
 ):
     """Component v of the uint32 state s."""
-    if MODE == "1mad":
+    if MODE == "bytesum":  # the first hash is its multiplier, and the second has its frame, in fields of 5 bits
+        z, value = s * INDEX_HASH, tl.zeros(s.shape, tl.float32)
+        for i in tl.static_range(4):
+            entry = tl.where(v == 0, (SIGN_HASH >> 5 * i & 31) - 8.0, (SIGN_HASH >> 5 * i + 20 & 31) - 8.0)
+            value += (((z >> 8 * i) & 255).to(tl.float32) - 127.5) * entry * (1 / (128 * V))
+    elif MODE == "1mad":
         value = _byte_sum(s * 34038481 + 76625530)
     elif MODE == "2mad":
         z = s * 264435761 + 1013904223
@@ -84,7 +93,7 @@ def _value(
 def _weights(
     trellis, tlut, row, column, m, n, groups,
     L: tl.constexpr, K: tl.constexpr, V: tl.constexpr, MODE: tl.constexpr, Q: tl.constexpr, INDEX_HASH: tl.constexpr,
-    SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, KERNEL_LAYOUT: tl.constexpr,
+    SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, LAYOUT: tl.constexpr,
 ):  # fmt: skip
     """D[row, column] as float32; outside the matrix, its nearest entry."""
     RING: tl.constexpr = TD_X * TD_Y * K
@@ -92,11 +101,17 @@ def _weights(
     # Unsigned, so that a division is one shift.
     row, column = tl.broadcast(tl.minimum(row, m - 1).to(tl.uint32), tl.minimum(column, n - 1).to(tl.uint32))
     r, c = row % TD_X, column % TD_Y
-    position = r % 8 * 32 + c // 2 % 4 * 8 + c // 8 * 4 + r // 8 * 2 + c % 2 if KERNEL_LAYOUT else r * TD_Y + c
+    if LAYOUT == "plain":
+        position = r * TD_Y + c
+    else:
+        halves = r // 8 * 4 + c // 8 * 2 if LAYOUT == "blocks" else c // 8 * 4 + r // 8 * 2
+        position = r % 8 * 32 + c // 2 % 4 * 8 + halves + c % 2
     at = position // V * (K * V)
-    s = _window(trellis, row // TD_X, column // TD_Y, groups, at, L, K, BYTES, KERNEL_LAYOUT)
+    if LAYOUT == "blocks":  # a state ends with its step's bits
+        at += RING + K * V - L
+    s = _window(trellis, row // TD_X, column // TD_Y, groups, at, L, K, BYTES, LAYOUT)
     if RING % 16 != 0:  # the ring ends before its last word does
-        head = _window(trellis, row // TD_X, column // TD_Y, groups, at * 0, L, K, BYTES, KERNEL_LAYOUT)
+        head = _window(trellis, row // TD_X, column // TD_Y, groups, at * 0, L, K, BYTES, LAYOUT)
         wrapped = tl.maximum(at + L, RING) - RING
         s = ((s >> wrapped) << wrapped) | (head >> (L - wrapped))
     return _value(s, position % V, tlut, MODE, V, Q, INDEX_HASH, SIGN_HASH)
@@ -106,14 +121,14 @@ def _weights(
 def decode_kernel(
     trellis, tlut, out, m, n, groups,
     L: tl.constexpr, K: tl.constexpr, V: tl.constexpr, MODE: tl.constexpr, Q: tl.constexpr, INDEX_HASH: tl.constexpr,
-    SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, KERNEL_LAYOUT: tl.constexpr,
+    SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, LAYOUT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     across = tl.cdiv(n, COLUMNS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     w = _weights(
-        trellis, tlut, row, column, m, n, groups, L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, KERNEL_LAYOUT
+        trellis, tlut, row, column, m, n, groups, L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, LAYOUT
     )
     tl.store(out + row.to(tl.int64) * n + column, w, mask=(row < m) & (column < n))
 
@@ -122,7 +137,7 @@ def decode_kernel(
 def matmul_kernel(
     x, trellis, tlut, y, batch, m, n, groups,
     L: tl.constexpr, K: tl.constexpr, V: tl.constexpr, MODE: tl.constexpr, Q: tl.constexpr, INDEX_HASH: tl.constexpr,
-    SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, KERNEL_LAYOUT: tl.constexpr,
+    SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, LAYOUT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -132,7 +147,7 @@ def matmul_kernel(
         column = start + tl.arange(0, COLUMNS)
         w = _weights(
             trellis, tlut, row, column[None, :], m, n, groups,
-            L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, KERNEL_LAYOUT,
+            L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, LAYOUT,
         )  # fmt: skip
         inputs = tl.load(x + item * n + column[:, None], mask=(item < batch) & (column[:, None] < n), other=0.0)
         total = tl.dot(w.to(inputs.dtype), inputs, total, input_precision="ieee")
@@ -142,10 +157,11 @@ def matmul_kernel(
 @functools.cache
 def constants(spec: MatrixSpec) -> dict[str, Any]:
     code = spec.code
+    frame = sum(entry + 8 << 5 * i for i, entry in enumerate(itertools.chain(*code.frame)))
     return {
         "L": code.L, "K": code.K, "V": code.V, "MODE": code.decode_mode, "Q": code.tlut_bits,
-        "INDEX_HASH": code.multipliers[0], "SIGN_HASH": code.multipliers[1],
-        "TD_X": spec.td_x, "TD_Y": spec.td_y, "KERNEL_LAYOUT": spec.layout == "kernel",
+        "INDEX_HASH": code.multipliers[0], "SIGN_HASH": frame or code.multipliers[1],
+        "TD_X": spec.td_x, "TD_Y": spec.td_y, "LAYOUT": spec.layout,
         "ROWS": BLOCK_ROWS, "COLUMNS": BLOCK_COLUMNS,
     }  # fmt: skip
 

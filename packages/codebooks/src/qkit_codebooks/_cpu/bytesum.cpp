@@ -1,0 +1,171 @@
+// Byte-sum codes in the layout of blocks: decoding into a dense panel, and fused with a product for a few rows of x.
+//
+// The lanes of a vector are the eighths of a tile's ring, and so eight outputs. All of them cut their states at the
+// same bits, and no sum runs across lanes.
+#include "../_runtime/native.h"
+#include "matrix.h"
+
+namespace qkit {
+namespace {
+
+constexpr int64_t kMostBatch = 16;          // `BYTESUM_BATCH` in kernels.py
+constexpr int64_t kGrainWeights = 1 << 16;  // below this, waking a thread costs more than it saves
+
+#if defined(QKIT_AVX512) || defined(QKIT_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+constexpr int kVectors = 16 / kLanes;  // that hold a tile's outputs
+
+class Code {
+ public:
+  explicit Code(const Spec& spec) : multiplier_(uint32_t(spec.index_hash)), mask_((1u << spec.L) - 1) {
+    for (int v = 0; v < 2; ++v)
+      for (int i = 0; i < 4; ++i) {
+        frame_[v][i] = int32_t(spec.frame[v][i]), packed_[v] |= uint32_t(uint8_t(frame_[v][i])) << 8 * i;
+        centre_[v] += 127.5f * float(frame_[v][i]);
+      }
+  }
+
+  // Calls `use(input, vector, weights)` for all of one tile of a group. The weights lack the code's unit.
+  template <int K, int V, class Use>
+  __attribute__((always_inline)) void each_weight(const uint8_t* group, int tile, Use use) const {
+    for (int first = 0; first < 8; first += kLanes) {
+      Words words[K + 1];  // the lowest first: the lanes' own from last to first, and then the one before those
+#pragma GCC unroll 9
+      for (int w = 0; w <= K; ++w)
+#pragma GCC unroll 8
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const int eighth = (first + lane + (w == K ? 7 : 0)) % 8;
+          uint32_t word;
+          std::memcpy(&word, group + 4 * ((4 * eighth + tile) * K + K - 1 - w % K), 4);
+          words[w][lane] = word;
+        }
+#pragma GCC unroll 32
+      for (int p = 0; p < 32; p += V) {
+        const int low = (32 - p - V) * K, w = low / 32, shift = low % 32;
+        Words state = words[w] >> shift;
+        if (shift > 16) state |= words[w + 1] << (32 - shift) % 32;
+        const Words hash = (state & mask_) * multiplier_;
+#pragma GCC unroll 2
+        for (int v = 0; v < V; ++v)
+          use((p & 2) * 4 + (p & 24) / 4 + (p + v) % 2, ((p & 4) * 2 + first) / kLanes, weigh(hash, v));
+      }
+    }
+  }
+
+ private:
+  Floats weigh(Words hash, int v) const {
+#if defined(QKIT_AVX512) || defined(QKIT_AVX2)
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(hash), _mm256_set1_epi32(int32_t(packed_[v])));
+    const Integers sum = Integers(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    return __builtin_convertvector(sum, Floats) - centre_[v];
+#else
+    Floats sum = Floats{} - centre_[v];
+    for (int i = 0; i < 4; ++i) sum += __builtin_convertvector(Integers(hash >> 8 * i & 255), Floats) * float(frame_[v][i]);
+    return sum;
+#endif
+  }
+
+  uint32_t multiplier_, mask_, packed_[2] = {};
+  int32_t frame_[2][4];
+  float centre_[2] = {};
+};
+
+using Tile = Floats[16][kVectors];  // by input
+
+template <int K, int V>
+void decode_tile(const Code& code, const uint8_t* group, int tile, Tile& out) {
+  const Code own = code;  // so that no store can seem to change it
+  own.each_weight<K, V>(group, tile, [&](int input, int vector, Floats weights) { out[input][vector] = weights; });
+}
+
+// Adds a strip's products with one row of x to `out`, storing no weight.
+template <int K, int V>
+void accumulate(const Code& code, const uint8_t* strip, int64_t groups, const float* x, Floats (&out)[kVectors]) {
+  Floats sums[2][kVectors] = {};
+  for (int64_t tile = 0; tile < 4 * groups; ++tile, x += 16)
+    code.each_weight<K, V>(strip + tile / 4 * 128 * K, tile % 4,
+                           [&](int input, int vector, Floats weights) { sums[input % 2][vector] += weights * x[input]; });
+  for (int i = 0; i < kVectors; ++i) out[i] += sums[0][i] + sums[1][i];
+}
+
+struct Kernels {
+  decltype(&decode_tile<1, 1>) decode;
+  decltype(&accumulate<1, 1>) add;
+};
+
+template <int V, int K = 8 / V>
+Kernels kernels_up_to(int64_t wanted) {
+  if constexpr (K > 1)
+    if (wanted < K) return kernels_up_to<V, K - 1>(wanted);
+  return {decode_tile<K, V>, accumulate<K, V>};
+}
+
+Kernels kernels_for(const Spec& spec) { return spec.V == 2 ? kernels_up_to<2>(spec.K) : kernels_up_to<1>(spec.K); }
+
+}  // namespace
+
+// As `qkit_decode`.
+QKIT_API void qkit_bytesum_decode(ParallelFor run, const Spec* spec, const uint8_t* trellis, const float*, float* out,
+                                  int64_t first, int64_t count) {
+  const Code code(*spec);
+  const auto decode = kernels_for(*spec).decode;
+  const int64_t across = spec->across, stride = 64 * across;
+  const float unit = 1 / float(128 * spec->V);
+  for_each_task(run, count * across, kGrainWeights / 1024, [&](int64_t g) {
+    for (int tile = 0; tile < 4; ++tile) {
+      Tile weights;
+      decode(code, trellis + (first * across + g) * 128 * spec->K, tile, weights);
+      float* corner = out + g / across * 16 * stride + g % across * 64 + 16 * tile;
+      for (int input = 0; input < 16; input += 4)
+        for (int row = 0; row < 16; row += 4) {
+          using Four = float __attribute__((vector_size(16)));
+          Four from[4];
+          for (int i = 0; i < 4; ++i) std::memcpy(&from[i], reinterpret_cast<float*>(weights[input + i]) + row, 16);
+          const Four low[] = {{from[0][0], from[1][0], from[0][1], from[1][1]}, {from[2][0], from[3][0], from[2][1], from[3][1]}};
+          const Four high[] = {{from[0][2], from[1][2], from[0][3], from[1][3]}, {from[2][2], from[3][2], from[2][3], from[3][3]}};
+          const Four to[] = {{low[0][0], low[0][1], low[1][0], low[1][1]}, {low[0][2], low[0][3], low[1][2], low[1][3]},
+                             {high[0][0], high[0][1], high[1][0], high[1][1]}, {high[0][2], high[0][3], high[1][2], high[1][3]}};
+          for (int i = 0; i < 4; ++i) {
+            const Four scaled = to[i] * unit;
+            std::memcpy(corner + (row + i) * stride + input, &scaled, 16);
+          }
+        }
+    }
+  });
+}
+
+// y [batch, out_features] = x [batch, padded width] times the transposed matrix.
+QKIT_API void qkit_bytesum_matmul(ParallelFor run, const Spec* spec, const uint8_t* trellis, const float* x, float* y,
+                                  int64_t batch, int64_t out_features) {
+  const Code code(*spec);
+  const Kernels kernels = kernels_for(*spec);
+  const int64_t across = spec->across, group_bytes = 128 * spec->K;
+  const float unit = 1 / float(128 * spec->V);
+  for_each_task(run, ceil_div(out_features, 16), kGrainWeights / (1024 * across) + 1, [&](int64_t number) {
+    const uint8_t* strip = trellis + number * across * group_bytes;
+    Floats sums[kMostBatch][kVectors] = {};
+    if (batch == 1) kernels.add(code, strip, across, x, sums[0]);
+    for (int64_t tile = 0; batch > 1 && tile < 4 * across; ++tile) {
+      Tile weights;
+      kernels.decode(code, strip + tile / 4 * group_bytes, tile % 4, weights);
+      for (int64_t b = 0; b < batch; ++b) {
+        Floats parts[2][kVectors] = {};
+#pragma GCC unroll 16
+        for (int input = 0; input < 16; ++input)
+          for (int i = 0; i < kVectors; ++i) parts[input % 2][i] += weights[input][i] * x[(b * 4 * across + tile) * 16 + input];
+        for (int i = 0; i < kVectors; ++i) sums[b][i] += parts[0][i] + parts[1][i];
+      }
+    }
+    for (int64_t b = 0; b < batch; ++b)
+      for (int64_t row = 0; row < std::min<int64_t>(16, out_features - 16 * number); ++row)
+        y[b * out_features + 16 * number + row] = sums[b][row / kLanes][row % kLanes] * unit;
+  });
+}
+
+}  // namespace qkit
