@@ -11,7 +11,8 @@ import qkit_routing._gpu.kernels as routing
 import torch
 from qkit_blockwise._coded import Coded
 from qkit_codebooks import Code, MatrixSpec, TrellisLayer
-from qkit_codebooks._gpu.cuda import factored
+from qkit_codebooks._gpu.cuda import bytesum, factored
+from qkit_codebooks.steps import Steps
 from qkit_modules import TrellisFormat
 from qkit_modules.decoding.parts import Attention, Cache
 from torch import bfloat16, float16, float32, int16, int32, uint8
@@ -59,6 +60,20 @@ def trellis_codes():
         codebooks.grouped_trellis_linear(x, *tensors, counts, spec, gather, 4)
         codebooks.grouped_trellis_matmul(x, *tensors[:2], counts, spec, gather, 4)
         codebooks.grouped_transposed_matmul(empty(rows, shape[0], dtype=dtype), *tensors[:2], counts, spec)
+
+
+def bytesum_layers():
+    for (m, n), bits, rows in itertools.product(LINEARS, (1, 3, 4, 6, 8), (2, 4, 256, *ROWS)):
+        layer, x = trellis_layer(TrellisFormat.plan((m, n), bits, "best", "bytesum").spec), empty(rows, n)
+        bytesum.run(x, [layer] * 3, Steps(None, x, norm=empty(n)))
+        bytesum.run(empty(rows, 2 * n), [layer], Steps("swiglu"))
+    for rows in 1, 512:
+        codebooks.trellis_linear(empty(rows, n, dtype=float32), *layer)
+    bytesum.decode(layer.trellis, layer.spec, bfloat16)
+    for (experts, m, n), rows in itertools.product(STACKS, (4, 256, 1024, 32768)):
+        layer = trellis_layer(TrellisFormat.plan((m, n), 3, "fast", "bytesum").spec, experts)
+        routing = bytesum.Routing(empty(experts, dtype=int32), None, 1)
+        bytesum.run(empty(rows, 2 * n), [layer], Steps("gpt-oss"), routing)
 
 
 def mx_layouts():
@@ -123,7 +138,7 @@ def blockwise_codes():
 
 
 def decoder_steps():
-    cache = Cache([], empty(2, dtype=float32), *[empty(1, dtype=int32)] * 3)
+    cache = Cache([], empty(2, dtype=float32), *[empty(1, dtype=int32)] * 4)
     for (heads, kv_heads, width), dtype in itertools.product(
         ((32, 8, 128), (64, 8, 64), (16, 2, 256)), (bfloat16, float32)
     ):
@@ -138,4 +153,4 @@ def decoder_steps():
             decoding.attend(empty(1, tokens, (heads + 2 * kv_heads) * width, dtype=dtype), attention, states, cache)
 
 
-WORKLOADS = trellis_codes, mx_layouts, expert_routing, blockwise_codes, decoder_steps
+WORKLOADS = trellis_codes, bytesum_layers, mx_layouts, expert_routing, blockwise_codes, decoder_steps

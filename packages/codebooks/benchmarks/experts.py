@@ -17,7 +17,7 @@ def setup(device, experts, width, tokens, K):
     x, hidden = (randn(rows, width, dtype=torch.bfloat16) for rows in (tokens, tokens * TOP_K))
     counts, gather = chosen.bincount(minlength=experts).int(), chosen.argsort(stable=True).int()
     rows, ends = x[gather // TOP_K], counts.cumsum(0).int()
-    book, shapes = Codebook(12, K, 2, "lattice", 9).to(device), ((2 * width, width), (width, width))
+    book, shapes = Codebook(12, K, 2, "bytesum", 0).to(device), ((2 * width, width), (width, width))
 
     def stack(spec):
         trellis = torch.randint(-(2**15), 2**15, (experts, *spec.trellis_shape), dtype=torch.int16, device=device)
@@ -31,7 +31,7 @@ def setup(device, experts, width, tokens, K):
         exact = both(stacks, reference.grouped_trellis_linear)
         return [(got, want, 4e-3) for got, want in zip(results, exact, strict=True)]
 
-    stacks = [stack(MatrixSpec(book.code, *shape)) for shape in shapes]
+    stacks = [stack(MatrixSpec(book.code, *shape, "blocks")) for shape in shapes]
     read, activations = int(counts.count_nonzero()) * 3 * width**2, x.nbytes + 4 * hidden.nbytes
     dense = {
         "run": lambda w: (torch._grouped_mm(rows, w[0], ends), torch._grouped_mm(hidden, w[1], ends)),

@@ -2,10 +2,25 @@
 
 from functools import partial
 
-from ._matrix import setup, title
+import torch
+from qkit_codebooks import reference, trellis_matmul
+
+from ._matrix import beside_dense, random_layer, title
 
 DEVICES = ("cuda",)
 SHAPES = (2880, 2880), (4096, 4096), (11008, 4096), (8192, 8192), (28672, 8192)
+
+
+def setup(device, shape, batch, K, mode, L):
+    dtype, tolerance = (torch.float16, 1e-3) if device.type == "cuda" else (torch.float32, 1e-5)
+    x, (trellis, tlut, *_, spec) = (
+        torch.randn(batch, shape[1], device=device, dtype=dtype),
+        random_layer(device, shape, K, mode, L),
+    )
+    return beside_dense(x, shape, trellis) | {
+        "ours": {"run": lambda weights: trellis_matmul(x, weights, tlut, spec), "weights": trellis.clone},
+        "check": lambda got: (got, reference.trellis_matmul(x.float(), trellis, tlut, spec), tolerance),
+    }
 
 
 def cases(device, quick):
@@ -21,5 +36,5 @@ def cases(device, quick):
                 yield {
                     "name": name,
                     "params": {"bits": K, "shape": title(shape)},
-                    "setup": partial(setup, device, shape, batch, K, False, mode, L),
+                    "setup": partial(setup, device, shape, batch, K, mode, L),
                 }

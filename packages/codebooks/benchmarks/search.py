@@ -5,7 +5,7 @@ from functools import cache, partial
 import torch
 from qkit_codebooks import Codebook, reference
 
-CODES = {"lattice": (2, 9), "quantlut_sym": (2, 9), "3inst": (1, 0)}  # V, and the table's bits
+CODES = {"bytesum": (2, 0), "lattice": (2, 9), "quantlut_sym": (2, 9), "3inst": (1, 0)}  # V, and the table's bits
 CHECKED_TILES = 4
 
 
@@ -52,7 +52,7 @@ def cases(device, quick):
         return Codebook(L, K, V, mode, bits).to(device)
 
     on_gpu = device.type == "cuda"
-    codes = [("lattice", 12), *((mode, 16) for mode in (CODES if on_gpu else ["lattice"]))]
+    codes = [("bytesum", 12), ("lattice", 12), *((mode, 16) for mode in (CODES if on_gpu else ["bytesum"]))]
     for mode, L in codes[:1] if quick else codes:
         many, few = (8, 2) if quick else (8448, 256) if on_gpu else (2048, 64) if L == 12 else (128, 8)
         for name, tiles, options in (

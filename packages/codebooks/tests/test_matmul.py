@@ -56,13 +56,13 @@ def test_golden_layers(name, backend, device):
 @st.composite
 def specs(draw):
     mode = draw(st.sampled_from(DECODE_MODES))
-    V = 1 if mode in COMPUTED_MODES else draw(st.sampled_from((1, 2) if mode == "lattice" else (1, 2, 3, 4)))
+    V = draw(st.integers(1, 2 if mode in ("lattice", "bytesum") else 1 if mode in COMPUTED_MODES else 4))
     K = draw(st.integers(1, 8 // V))
-    L = draw(st.integers(K * V + 1, 12 if mode == "lut" else 24))
+    L = draw(st.integers(K * V + 1, {"lut": 12, "bytesum": 16}.get(mode, 24)))
     Q = 0 if mode in COMPUTED_MODES else L if mode == "lut" else draw(st.integers(1, 11))
     tile = ("plain", draw(st.integers(1, 9)), V * draw(st.integers(1, 7)))
     if V != 3 and draw(st.booleans()):
-        tile = ("kernel", 16, 16)
+        tile = (draw(st.sampled_from(("kernel", "blocks") if L <= 16 else ("kernel",))), 16, 16)
     assume(tile[1] * tile[2] * K >= L)
     return MatrixSpec(Code(L, K, V, mode, Q), draw(st.integers(1, 70)), draw(st.integers(1, 70)), *tile)
 

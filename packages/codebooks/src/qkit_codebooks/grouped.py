@@ -1,5 +1,6 @@
 """The product and the whole layer for stacked experts, on rows sorted by expert."""
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -7,11 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import reference
 from ._checks import check_float, check_int, check_same_device, check_shape, check_tensor
+from ._gpu.cuda import bytesum
 from ._ops import OPS, kernels_for
+from ._runtime.checks import check_choice
 from ._runtime.experts import expert_of_each_row, sum_by
 from .padding import pad_layer
-from .spec import MatrixSpec, spec_of
+from .spec import MatrixSpec, TrellisLayer, spec_of
+from .steps import GATES, Steps
 from .transform import sharded_hadamard
 
 MOST_ROWS = 2**30  # kernels count rows in 32 bits, and add two such counts
@@ -19,11 +24,19 @@ _ROUTING = "Tensor counts, str spec, Tensor? gather, int top_k"
 
 
 def _check_operands(
-    x: Tensor, trellis: Tensor, tlut: Tensor | None, counts: Tensor, spec: MatrixSpec, gather: Tensor | None, top_k: int
+    x: Tensor,
+    trellis: Tensor,
+    tlut: Tensor | None,
+    counts: Tensor,
+    spec: MatrixSpec,
+    gather: Tensor | None,
+    top_k: int,
+    gated: bool = False,
 ) -> None:
     check_float("x", x)
-    if x.dim() != 2 or x.shape[1] != spec.in_features:
-        raise ValueError(f"x must have shape [tokens, in_features={spec.in_features}], got {list(x.shape)}")
+    if x.dim() != 2 or x.shape[1] != spec.in_features * (1 + gated):
+        width = f"{'2 * ' * gated}in_features={spec.in_features * (1 + gated)}"
+        raise ValueError(f"x must have shape [tokens, {width}], got {list(x.shape)}")
     if check_tensor("trellis", trellis).dtype != torch.int16:
         raise TypeError(f"trellis must be int16, got {trellis.dtype}")
     if trellis.shape[1:] != spec.trellis_shape or len(trellis) == 0:
@@ -166,6 +179,33 @@ _linear = OPS.define(
 )
 
 
+def _run_gated(kernels: ModuleType, x: Tensor, kind: str, alpha: float, limit: float, *arguments: Any) -> Tensor:
+    *stored, counts, key, gather, top_k = arguments
+    steps, layers = Steps(kind, alpha=alpha, limit=limit), [TrellisLayer._make((*stored, spec_of(key)))]
+    has_rows = len(x) and (gather is None or len(gather))
+    if kernels is not reference and x.is_cuda and has_rows and bytesum.covers(x, layers):
+        return bytesum.run(x, layers, steps, bytesum.Routing(counts, gather, top_k))[0]
+    return _run_linear(kernels, steps.apply(x)[0].to(x.dtype), *arguments)
+
+
+_gated = OPS.define(
+    "gated_grouped_trellis_linear",
+    "(Tensor x, str kind, float alpha, float limit, Tensor trellis, Tensor? tlut, Tensor SU, Tensor SV, Tensor? bias, "
+    f"{_ROUTING}) -> Tensor",
+    _new_output,
+    run=_run_gated,
+)
+
+
+def _checked_gate(gate: tuple[str, float, float]) -> tuple[str, float, float]:
+    if not isinstance(gate, tuple) or len(gate) != 3:
+        raise TypeError(f"gate must be a tuple of a kind, alpha and a limit, got {gate!r}")
+    check_choice("the kind of gate", gate[0], GATES[1:])
+    if not (-math.inf < gate[1] < math.inf and gate[2] > 0):
+        raise ValueError(f"gate must have a finite alpha and a positive limit, got {gate[1]} and {gate[2]}")
+    return gate[0], float(gate[1]), float(gate[2])
+
+
 def grouped_trellis_matmul(
     x: Tensor,
     trellis: Tensor,
@@ -204,18 +244,30 @@ def grouped_trellis_linear(
     *,
     gather: Tensor | None = None,
     top_k: int = 1,
+    gate: tuple[str, float, float] | None = None,
 ) -> Tensor:
     """For rows sorted by expert, row i is `trellis_linear` of `x[gather[i] // top_k]` with its expert's tensors.
 
     SU is [experts, in_features]; SV and bias are [experts, out_features]. Differentiable in these and in x.
     The other arguments are those of `grouped_trellis_matmul`.
+
+    Args:
+        gate: (kind, alpha, limit). x is then twice as wide, and the experts read `g * sigmoid(alpha * g) * up`, with g
+            at most `limit` and up within ±limit. In "swiglu" g is the first half of x. In "gpt-oss" it is the even
+            features, and up has 1 added. With no gradient, a byte-sum code's GPU kernels do this on their way.
     """
-    _check_operands(x, trellis, tlut, counts, spec, gather, top_k)
+    _check_operands(x, trellis, tlut, counts, spec, gather, top_k, gate is not None)
     check_float("SU", SU, (len(trellis), spec.in_features))
     check_float("SV", SV, (len(trellis), spec.out_features))
     if bias is not None:
         check_float("bias", bias, (len(trellis), spec.out_features))
     check_same_device("x", x, SU=SU, SV=SV, bias=bias)
+    if gate is not None:
+        kind, alpha, limit = _checked_gate(gate)
+        trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, tlut, SU, SV, bias))
+        if not (trains or spec.transforms_padding):
+            return _gated(x, kind, alpha, limit, trellis, tlut, SU, SV, bias, counts, spec.key, gather, top_k)
+        x = Steps(kind, alpha=alpha, limit=limit).apply(x)[0].to(x.dtype)
     if spec.transforms_padding:
         x, SU, SV, bias = pad_layer(x, SU, SV, bias, spec)
         y = _linear(x, trellis, tlut, SU, SV, bias, counts, spec.padded().key, gather, top_k)

@@ -35,6 +35,7 @@ class Kernel:
         files: The `.cu` files of the package's `_gpu/cuda`, in order. The entry point is named after the last.
         shared_bytes: Its dynamic shared memory.
         pdl: It may start early, and then waits for the kernel before it by `griddepcontrol.wait`.
+        cluster: How many blocks along the grid's second axis share their memory.
     """
 
     files: tuple[str, ...]
@@ -43,6 +44,11 @@ class Kernel:
     shared_bytes: int
     pdl: bool = False
     needs_hopper: bool = False
+    cluster: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.files[-1].rpartition("/")[2]
 
     def __hash__(self) -> int:
         return self._hash
@@ -98,7 +104,7 @@ def build(kernel: Kernel, card: cards.Card) -> bytes:
     target = f"{'compute' if card.emulated else 'sm'}_{card.arch}{'a' * kernel.needs_hopper}"
     key = hashlib.sha256(repr((source, target, nvrtc.nvrtcVersion())).encode()).hexdigest()[:32]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = Path(os.environ.get("QKIT_CACHE_DIR") or Path(home, "qkit"), f"{kernel.files[-1]}-{key}.cubin")
+    path = Path(os.environ.get("QKIT_CACHE_DIR") or Path(home, "qkit"), f"{kernel.name}-{key}.cubin")
     with contextlib.suppress(OSError):  # a cached file that fails its checksum is built again
         if (stored := path.read_bytes())[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
@@ -114,14 +120,14 @@ def build(kernel: Kernel, card: cards.Card) -> bytes:
 @functools.cache
 def load(kernel: Kernel, device: torch.device) -> tuple[Any, Any]:
     """The function and its context."""
-    name, card, attribute = kernel.files[-1], cards.card_of(device), driver.CUfunction_attribute
+    name, card, attribute = kernel.name, cards.card_of(device), driver.CUfunction_attribute
     with torch.cuda.device(device):
         context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         _checked(driver.cuCtxSetCurrent(context))
         module = _checked(driver.cuModuleLoadData(build(kernel, card)))
         function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         static = _checked(driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-        card.check_launch(name, static + kernel.shared_bytes, kernel.pdl, kernel.needs_hopper)
+        card.check_launch(name, static + kernel.shared_bytes, kernel.pdl, kernel.needs_hopper, kernel.cluster)
         limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
     return function, context
@@ -129,13 +135,16 @@ def load(kernel: Kernel, device: torch.device) -> tuple[Any, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _launch_config(kernel: Kernel, grid: tuple[int, int], stream: int) -> Any:
-    config, overlap = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    config, overlap, cluster = driver.CUlaunchConfig(), driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
     config.sharedMemBytes, config.hStream = kernel.shared_bytes, driver.CUstream(stream)
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
-    config.attrs, config.numAttrs = [overlap], int(kernel.pdl)
+    cluster.id, sides = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
+    sides.x, sides.y, sides.z = 1, kernel.cluster, 1
+    wanted = [overlap] * kernel.pdl + [cluster] * (kernel.cluster > 1)
+    config.attrs, config.numAttrs = wanted or [overlap], len(wanted)
     return config
 
 

@@ -33,7 +33,9 @@ class Card(NamedTuple):
         """Only Hopper has `wgmma`: later cards dropped it."""
         return self.arch == 90
 
-    def check_launch(self, kernel: str, shared_bytes: int, pdl: bool, needs_hopper: bool = False, cluster: int = 1) -> None:
+    def check_launch(
+        self, kernel: str, shared_bytes: int, pdl: bool, needs_hopper: bool = False, cluster: int = 1
+    ) -> None:
         """The limits on threads and registers are the same on every card, so the driver enforces those."""
         if shared_bytes > self.shared_bytes:
             need = f"{shared_bytes:,} bytes of shared memory"

@@ -33,12 +33,14 @@ class Card(NamedTuple):
         """Only Hopper has `wgmma`: later cards dropped it."""
         return self.arch == 90
 
-    def check_launch(self, kernel: str, shared_bytes: int, pdl: bool, needs_hopper: bool = False) -> None:
+    def check_launch(
+        self, kernel: str, shared_bytes: int, pdl: bool, needs_hopper: bool = False, cluster: int = 1
+    ) -> None:
         """The limits on threads and registers are the same on every card, so the driver enforces those."""
         if shared_bytes > self.shared_bytes:
             need = f"{shared_bytes:,} bytes of shared memory"
             raise RuntimeError(f"kernel {kernel} needs {need}, but {self.name} allows {self.shared_bytes:,}")
-        if (pdl and not self.pdl) or (needs_hopper and not self.is_hopper):
+        if (pdl and not self.pdl) or (needs_hopper and not self.is_hopper) or (cluster > 1 and not self.clusters):
             raise RuntimeError(f"kernel {kernel} needs a feature of Hopper that {self.name} lacks")
 
 

@@ -127,9 +127,7 @@ def decode_kernel(
     across = tl.cdiv(n, COLUMNS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    w = _weights(
-        trellis, tlut, row, column, m, n, groups, L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, LAYOUT
-    )
+    w = _weights(trellis, tlut, row, column, m, n, groups, L, K, V, MODE, Q, INDEX_HASH, SIGN_HASH, TD_X, TD_Y, LAYOUT)
     tl.store(out + row.to(tl.int64) * n + column, w, mask=(row < m) & (column < n))
 
 
