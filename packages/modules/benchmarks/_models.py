@@ -1,40 +1,76 @@
 """Models of real shapes with random weights, which run as fast as trained ones."""
 
 import torch
-from qkit_modules import Experts, Gate, QkitConfig, TrellisFormat, TrellisLinear, quantize_model
-from transformers import AutoModelForCausalLM, GptOssConfig, LlamaConfig
+from qkit_modules import Experts, Gate, QkitConfig, QuantizedWeight, TrellisFormat, TrellisLinear, quantize_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 LLAMA, GPT_OSS = "Llama-2-7B", "gpt-oss-20b"
+LLAMA_3, LLAMA_3_LARGE, QWEN_MOE = "Llama-3-8B", "Llama-3-70B", "Qwen3-30B-A3B"
+_LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "intermediate_size": 14336}
+_LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80}
+# Each model's type, and how it differs from that type's defaults.
+CONFIGS = {
+    LLAMA: ("llama", {}),
+    GPT_OSS: ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+    LLAMA_3: ("llama", _LLAMA_3),
+    LLAMA_3_LARGE: ("llama", _LLAMA_3 | _LARGE),
+    QWEN_MOE: ("qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}),
+}
 TINY = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "vocab_size": 512}
+_TINY_EXPERTS = {"num_local_experts": 8, "num_experts": 8, "moe_intermediate_size": 64}
 
 
-def dense(name, device, tiny=False, blocks=None):
-    """In bfloat16, or on a CPU in float32."""
-    if name == LLAMA:
-        config = LlamaConfig(max_position_embeddings=4096, num_hidden_layers=blocks or 32, **(TINY if tiny else {}))
-    else:
-        sizes = TINY | {"num_key_value_heads": 1, "num_local_experts": 8} if tiny else {"num_local_experts": 32}
-        config = GptOssConfig(num_hidden_layers=blocks or 24, **sizes)
+def _dtype(device):
+    return torch.float32 if str(device) == "cpu" else torch.bfloat16
+
+
+def dense(name, device, tiny=False, blocks=None, dtype=None):
+    """By default in bfloat16, or on a CPU in float32."""
+    kind, sizes = CONFIGS[name]
+    if tiny:
+        sizes = sizes | TINY | {"num_key_value_heads": 1} | ({} if kind == "llama" else _TINY_EXPERTS)
+    sizes = sizes | ({"num_hidden_layers": blocks} if blocks else {})
+    config = AutoConfig.for_model(kind, **sizes, **{"max_position_embeddings": 4096} if kind == "llama" else {})
     torch.manual_seed(0)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32 if str(device) == "cpu" else torch.bfloat16
-        )
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype or _dtype(device))
     model.generation_config.eos_token_id = None
     return model.eval()
 
 
-def _random_trellis(shape, bits, device):
-    """Any bits are a valid matrix, which saves the search. Its weights have the spread of the dense model's."""
-    form = TrellisFormat.plan(shape, bits, "best")
-    shapes = {key: tensor.shape for key, tensor in form.stored().items()}
+def random_trellis(shape, bits, device, experts=None):
+    """Any bits are a valid matrix, which saves the search. Its weights have the spread of a dense model's."""
+    form = TrellisFormat.plan(shape, bits, "best", "bytesum")
+    shapes = {key: t.shape for key, t in (form.stored_stack(experts) if experts else form.stored()).items()}
     tensors = {
         "weight": torch.randint(-(2**15), 2**15, shapes["weight"], dtype=torch.int16, device=device),
         "SU": torch.randn(shapes["SU"], device=device).sign(),
         "SV": torch.randn(shapes["SV"], device=device).sign() / 50,
-        "tlut": torch.randn(shapes["tlut"], device=device).half(),
     }
-    return TrellisLinear(form, tensors)
+    return QuantizedWeight(form, tensors, 0.0)
+
+
+def _pack_linears(module, bits, device):
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            weight = random_trellis(tuple(layer.weight.shape), bits, device)
+            module.set_submodule(name, TrellisLinear(weight.format, weight.tensors))
+
+
+def packed(name, bits, device, tiny=False, blocks=None):
+    """In trellis codes, with the head at 6 bits. It is never dense, so the largest fits too."""
+    model = dense(name, "meta", tiny, blocks, _dtype(device))
+    _pack_linears(model.model, bits, device)
+    _pack_linears(model, 6, device)
+    for mlp in [block.mlp for block in model.model.layers if hasattr(block.mlp, "experts")]:
+        stacks = mlp.experts.gate_up_proj.shape, mlp.experts.down_proj.shape
+        mlp.experts = Experts(*(random_trellis((m, n), bits, device, count) for count, m, n in stacks))
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    for module in model.modules():
+        if getattr(module, "weight", None) is not None and module.weight.is_meta:
+            weight = module.to_empty(device=device).weight.detach()
+            weight.fill_(1) if weight.dim() == 1 else weight.normal_(std=0.02)
+    return model.eval()
 
 
 def _with_our_dense_experts(model):
@@ -55,7 +91,5 @@ def in_format(model, format):
     if not format.startswith("trellis"):
         include = ["*experts*"] if hasattr(model.config, "num_local_experts") else []
         return quantize_model(model, QkitConfig(format, include=include))
-    for name in [name for name, layer in model.model.named_modules() if isinstance(layer, torch.nn.Linear)]:
-        shape = tuple(model.model.get_submodule(name).weight.shape)
-        model.model.set_submodule(name, _random_trellis(shape, int(format.split()[1]), model.device))
+    _pack_linears(model.model, int(format.split()[1]), model.device)
     return model.eval()

@@ -4,7 +4,9 @@ import copy
 from functools import cache, lru_cache, partial
 
 import torch
-from qkit_modules import Experts, Gate, MoE, QuantizedWeight, TrellisFormat
+from qkit_modules import Experts, Gate, MoE
+
+from ._models import random_trellis
 
 DEVICES = ("cuda",)
 TOP_K = 4
@@ -20,17 +22,9 @@ def layer(device, count, width, form, bits):
     def randn(*shape, dtype=torch.float32):
         return torch.randn(shape, dtype=dtype, device=device)
 
-    def random_trellis(rows):
-        """Any bits are a valid matrix, which saves searching for 800 million."""
-        form = TrellisFormat.plan((rows, width), bits, "fast")
-        shapes = form.stored_stack(count)
-        codes = torch.randint(-(2**15), 2**15, shapes.pop("weight").shape, dtype=torch.int16, device=device)
-        tensors = {key: randn(*t.shape, dtype=t.dtype) for key, t in shapes.items()}
-        return QuantizedWeight(form, tensors | {"weight": codes, "SV": tensors["SV"] / 50}, 0.0)
-
     options = {"activation": Gate("gpt-oss"), "up_bias": randn(count, 2 * width), "down_bias": randn(count, width)}
     if form == "trellis":
-        experts = Experts(random_trellis(2 * width), random_trellis(width), **options)
+        experts = Experts(*(random_trellis((n, width), bits, device, count) for n in (2 * width, width)), **options)
     else:
         experts = Experts.from_weights(*(randn(count, n, width) / 50 for n in (2 * width, width)), form, **options)
     torch.manual_seed(0)  # the same router for every format

@@ -41,6 +41,7 @@ DATA = Path(__file__).parent / "data"
 CLOSE = 1e-5 if DEVICE == "cpu" else 1e-4  # float32, summed in another order
 PLANS = {
     "trellis": lambda shape: TrellisFormat.plan(shape, 2, "fast"),
+    "bytesum": lambda shape: TrellisFormat.plan(shape, 3, "fast", "bytesum"),
     "nf4": lambda shape: NF4Format(*shape, nested=True),
     "fp4": lambda shape: FP4Format(*shape),
     "mxfp4": lambda shape: MXFP4Format(*shape),

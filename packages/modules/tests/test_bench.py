@@ -276,7 +276,7 @@ def test_a_real_suite_is_timed_against_measured_ceilings(qkit):
 
 
 def test_a_real_suite_notices_a_wrong_kernel(qkit, monkeypatch):
-    matrix = importlib.import_module("qkit_codebooks.benchmarks._matrix")
+    matrix = importlib.import_module("qkit_codebooks.benchmarks.layer")
     monkeypatch.setattr(matrix, "trellis_linear", lambda *given, run=matrix.trellis_linear: run(*given) * 1.001)
     with pytest.raises(SystemExit, match=r"2 of 2 cases failed.*relative error 0\.001"):
         qkit("bench", "codebooks.layer", "--quick", "--check", "--device", "cpu")

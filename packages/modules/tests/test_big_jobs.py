@@ -144,7 +144,7 @@ def test_a_recipe_and_what_inspect_shows_of_it(qkit, source, text, tmp_path):
     ("recipe", "message"),
     [
         ("bits = ", "must be TOML"),
-        ("bit = 3", "may have format, bits, effort, include, exclude, layers, got 'bit'"),
+        ("bit = 3", "may have format, bits, effort, include, exclude, layers, code, got 'bit'"),
         ('bits = "3"', "bits must be a number, got '3'"),
         ('[layers]\nmatch = "mlp"', r"each under \[\[layers\]\]"),
         ("[[layers]]\nbits = 3", "match must be a pattern or a list of patterns, got None"),

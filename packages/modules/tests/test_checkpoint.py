@@ -25,7 +25,7 @@ def folder(tmp_path):
     return shutil.copytree(DATA / "checkpoint-v1", tmp_path / "copy")
 
 
-@pytest.mark.parametrize("name", ["checkpoint-v1", "checkpoint-v2", "checkpoint-v2-checksums"])
+@pytest.mark.parametrize("name", ["checkpoint-v1", "checkpoint-v2", "checkpoint-v2-checksums", "checkpoint-v3"])
 def test_every_version_still_opens(device, name):
     expected = load_file(DATA / f"{name}-logits.safetensors", device)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 3e-2)):
@@ -130,7 +130,7 @@ def test_tensors_that_disagree_with_the_config(folder, key, change, message):
         (lambda c, q, g: g["settings"].pop("layout"), "missing or unknown entries: layout"),
         (lambda c, q, g: g["layers"].append("model.norm"), "model.norm is not a linear layer"),
         (lambda c, q, g: g.update(format="nf3"), "format must be one of .*trellis, got 'nf3'"),
-        (lambda c, q, g: q.update(format_version=3), "format_version must be from 1 to 2, got 3"),
+        (lambda c, q, g: q.update(format_version=4), "format_version must be from 1 to 3, got 4"),
         (lambda c, q, g: q.pop("groups"), "malformed"),
         (lambda c, q, g: c.update(intermediate_size=128), r"has shape \[128, 64\] in this model"),
     ],

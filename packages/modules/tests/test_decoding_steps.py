@@ -38,9 +38,8 @@ def new_cache(attention, padding, capacity, dtype, device):
     """Slots start as NaN, so that reading one too many shows."""
     shape = 2, len(padding), attention.kv_heads, capacity, attention.width
     turns = torch.arange(capacity)[:, None] * 0.7 ** torch.arange(attention.width // 2)
-    counters = (
-        torch.tensor(each, dtype=torch.int32, device=device) for each in ([0], padding, [0] * shape[1] * shape[2])
-    )
+    numbers = range(len(padding)), [0] * len(padding), padding, [0] * shape[1] * shape[2]
+    counters = (torch.tensor(each, dtype=torch.int32, device=device) for each in numbers)
     angles = torch.cat([turns.cos(), turns.sin()], 1).to(device)
     return Cache([torch.full(shape, torch.nan, dtype=dtype, device=device)], angles, *counters)
 
@@ -70,6 +69,30 @@ def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtyp
             cache.filled.add_(tokens)
     assert_close(ours.states[0], exact.states[0])
     assert not ours.arrivals.any()
+
+
+@pytest.mark.parametrize("attend", [kernels.attend, reference.attend], ids=["kernels", "reference"])
+def test_each_row_has_its_own_position_and_slot(attend, device):
+    attention, lengths = Attention(4, 2, 32, 0.2), (70, 3, 3, 20)
+    texts = [torch.randn(1, length + 3, 256, device=device) for length in lengths]
+    alone = [new_cache(attention, [0], 80, torch.float32, device) for _ in texts]
+    wants = [reference.attend(text, attention, own.states[0], own) for text, own in zip(texts, alone, strict=True)]
+    shared, slots = new_cache(attention, [0] * 6, 80, torch.float32, device), (5, 1, 2, 0)
+
+    def step(rows, starts, count):
+        numbers = [slots[row] for row in rows], starts, [0] * len(rows)
+        cache = Cache([], shared.angles, *torch.tensor(numbers, dtype=torch.int32, device=device), shared.arrivals)
+        qkv, want = (
+            torch.cat([each[row][:, at : at + count] for row, at in zip(rows, starts, strict=True)])
+            for each in (texts, wants)
+        )
+        assert_close(attend(qkv, attention, shared.states[0], cache), want)
+
+    for row, length in enumerate(lengths):
+        step([row], [0], length)
+    step(range(4), lengths, 2)
+    step([3, 0, 1, 2], [22, 72, 5, 5], 1)
+    assert shared.states[0][:, 3:5].isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Tensor parallelism, expert parallelism and FSDP2, against the one-process result."""
 
+import itertools
 import re
 import signal
 import sys
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from distributed_ranks import DEVICE, RANKS, join, launch, run
 from qkit_codebooks import Code, MatrixSpec
-from qkit_modules import FP4Format, Int8Format, MXFP4Format, NF4Format, TrellisFormat, WeightFormat
+from qkit_modules import FP4Format, Int8Format, MXFP4Format, NF4Format, QkitConfig, TrellisFormat, WeightFormat
 from qkit_modules.distributed import ExpertParallel, RowwiseParallel
 from qkit_modules.formats.dense import DenseFormat
 from tiny import rel
@@ -65,6 +66,31 @@ def test_the_parts_of_a_format_make_up_the_whole(make, axis, parts):
             tensors[key] = tensors[key].view(view or tensors[key].shape).chunk(parts, dim)[i].reshape(stored[key].shape)
         pieces.append(split.part.dequantize(tensors))
     assert rel(torch.cat(pieces, int(axis == "inputs")), form.dequantize(packed.tensors)) < 1e-6
+
+
+@pytest.mark.parametrize("axis", ["outputs", "inputs"])
+def test_a_default_layer_can_be_cut_after_it_was_quantized(axis, device):
+    shape, dim = ((1024, 100), 0) if axis == "outputs" else ((100, 1024), 1)
+    form = QkitConfig(bits=3).recipe("fast").format_for("any", shape)
+    tensors = form.quantize(torch.randn(shape, device=device), None).tensors
+    x = torch.randn(3, shape[1], device=device, dtype=torch.float16)
+    for parts in 2, 4, 8:
+        split = form.split(axis, parts)
+        assert split.whole == form
+        stored, pieces = split.part.stored(), [dict(split.prepared(tensors)) for _ in range(parts)]
+        for (i, own), (key, (cut, view)) in itertools.product(enumerate(pieces), split.cuts.items()):
+            own[key] = own[key].view(view or own[key].shape).chunk(parts, cut)[i].reshape(stored[key].shape)
+        assert torch.equal(torch.cat([split.part.dequantize(own) for own in pieces], dim), form.dequantize(tensors))
+        inputs = x.chunk(parts, 1) if dim else [x] * parts
+        outputs = [split.part.matmul(each, own, None).float() for each, own in zip(inputs, pieces, strict=True)]
+        assert rel(sum(outputs) if dim else torch.cat(outputs, 1), form.matmul(x, tensors, None)) < 1.5e-3
+
+
+def test_a_cut_inside_a_block_asks_for_smaller_blocks_or_for_shards():
+    form = TrellisFormat.plan((256, 384), 4, "fast", "bytesum")
+    assert form.split("outputs", 4).whole.spec.blocks == (64, 128)
+    assert form.split("inputs", 2).whole.spec.blocks == (128, 64)
+    assert form.split("inputs", 8).whole == TrellisFormat.plan((256, 384), 4, "fast").split("inputs", 8).whole
 
 
 @pytest.mark.parametrize(

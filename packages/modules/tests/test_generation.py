@@ -99,6 +99,20 @@ def test_each_format_in_16_bits_takes_one_product_for_q_k_and_v(format, device):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss", "qwen3_moe"])
+def test_a_short_prompt_gets_a_graph_when_its_length_comes_again(kind, device):
+    sizes = {"intermediate_size": 192, "moe_intermediate_size": 64, "num_experts_per_tok": 4}  # all, so no near ties
+    decoder = Decoder(model_of(kind, device, "trellis", torch.float16, **sizes))
+    for call, mask in enumerate((MASK, MASK.roll(1, 0), MASK.roll(2, 0))):
+        assert logit_errors(decoder, mask=mask).max() < 6e-3
+        captured = [each.captured is not None for each in decoder._kept.prompts.values()]
+        assert captured == ([call > 0] if device == "cuda" else [])
+    for length in (40, 40, 70, 70, 40, 70):  # these share their memory
+        tokens = torch.randint(256, (3, length), device=device)
+        options = {"max_new_tokens": 2, "eos_token_id": None}
+        assert torch.equal(decoder.generate(tokens, **options), Decoder(decoder.model).generate(tokens, **options))
+
+
 def test_joined_layers_are_held_once_and_still_save(device, tmp_path):
     def held():
         return {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in model.state_dict().values()}

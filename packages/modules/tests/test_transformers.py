@@ -4,7 +4,17 @@ import copy
 
 import pytest
 import torch
-from qkit_modules import Experts, Gate, Linear4bit, MXFP4Linear, QkitConfig, TrellisLinear, load, quantize_model
+from qkit_modules import (
+    Experts,
+    Gate,
+    Linear4bit,
+    MXFP4Linear,
+    QkitConfig,
+    TrellisFormat,
+    TrellisLinear,
+    load,
+    quantize_model,
+)
 from qkit_modules.hf.swap import packed_parts
 from safetensors.torch import load_file, save_file
 from tiny import rel, save_tiny, tiny_model, tiny_tokenizer, with_decoded_weights
@@ -148,6 +158,32 @@ def test_from_pretrained_refuses_a_missing_tensor(tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+def test_jobs_take_the_byte_sum_code_unless_they_ask_for_lattice(llama, qkit, tmp_path):
+    def codes(model):
+        return {
+            model.model.layers[0].get_submodule(name).format.spec.code.decode_mode
+            for name in ("mlp.up_proj", "self_attn.q_proj")
+        }
+
+    for settings, want in (
+        ({}, {"bytesum"}),
+        ({"code": "lattice", "bits": 2.5}, {"lattice"}),
+        ({"layers": [{"match": "mlp", "code": "lattice"}]}, {"bytesum", "lattice"}),
+    ):
+        assert codes(quantize_model(load(llama), QkitConfig(**settings), calibration=torch.arange(64)[None])) == want
+    qkit(
+        "quantize", llama, "-o", tmp_path / "out", "--code", "lattice", "--effort", "fast", "--calibration-tokens", 512
+    )
+    assert codes(load(tmp_path / "out")) == {"lattice"}
+    assert TrellisFormat.plan((64, 64), 4, "fast").spec.code.decode_mode == "lattice"
+    for settings, message in (
+        ({"code": "hyb"}, "code must be one of bytesum, lattice, got 'hyb'"),
+        ({"format": "nf4", "code": "lattice"}, "code is only for a format that has codes.* got 'lattice' for nf4"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            QkitConfig(**settings)
+
+
 def test_what_cannot_be_done_is_refused_and_changes_nothing(tmp_path):
     model = tiny_model("llama")
     before = copy.deepcopy(model.state_dict())
@@ -156,7 +192,9 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(tmp_path):
         "calibration must be token ids": lambda: quantize_model(model, calibration=torch.ones(4)),
         "'attention' matches none": lambda: quantize_model(model, QkitConfig("nf4", include="attention")),
         "format must be one of": lambda: QkitConfig(layers=[{"match": "mlp", "format": "gguf"}]),
-        "may have match, format, bits, effort, skip, got 'bit'": lambda: QkitConfig(layers=[{"match": "a", "bit": 2}]),
+        "may have match, format, bits, effort, skip, code, got 'bit'": lambda: QkitConfig(
+            layers=[{"match": "a", "bit": 2}]
+        ),
         "already quantized": lambda: quantize_model(
             quantize_model(load(save_tiny("gpt2", tmp_path)), QkitConfig("fp4"))
         ),

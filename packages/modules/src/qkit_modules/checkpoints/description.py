@@ -5,7 +5,7 @@ from typing import Any
 
 from ..formats import WeightFormat, format_named
 
-METHOD, VERSION = "qkit", 2
+METHOD, VERSION = "qkit", 3
 
 
 def describe(formats: Mapping[str, WeightFormat]) -> dict[str, Any]:

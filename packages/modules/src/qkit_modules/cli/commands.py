@@ -119,6 +119,9 @@ def quantize(
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
     tokenizer: Tokenizer = None,
+    code: Annotated[
+        str | None, typer.Option(help="The trellis code: bytesum or lattice.", show_default="bytesum")
+    ] = None,
 ) -> None:
     """Compress a model, save it, and report how the saved one does."""
     from ..quantize.job import Job, try_checkpoint, write_checkpoint
@@ -130,7 +133,7 @@ def quantize(
     _check_range("seed", seed, 0, 2**63)
     job = Job(
         model, output, format, bits, effort, calibration, calibration_tokens, own_device(_device(device)), seed,
-        overwrite, trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe, tokenizer,
+        overwrite, trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe, tokenizer, code,
     )  # fmt: skip
     with progress_display() as progress:
         written = write_checkpoint(job, progress)

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,10 +36,15 @@ def _watched(step: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, bool]
 
 
 class Replayed:
-    """`step`, on inputs of one shape. Its state must be in tensors, and a result lasts only until the next call."""
+    """`step`, on inputs of one shape. Its state must be in tensors, and a result lasts only until the next call.
 
-    def __init__(self, step: Callable[[Tensor], Tensor]) -> None:
-        self.step, self.tries = step, 0
+    Args:
+        pool: Memory that it shares with other graphs, so that a call of any of them ends its result.
+        plain_calls: How many calls run before one is captured.
+    """
+
+    def __init__(self, step: Callable[[Tensor], Tensor], pool: Any = None, plain_calls: int = 0) -> None:
+        self.step, self.pool, self.tries = step, pool, -plain_calls
         self.captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -47,13 +53,14 @@ class Replayed:
             source.copy_(x)
             graph.replay()
             return result
-        if not x.is_cuda or self.tries == _TRIES:
+        if not x.is_cuda or not 0 <= self.tries < _TRIES:
+            self.tries += self.tries < 0
             return self.step(x)
         y, waited = _watched(self.step, x)
         self.tries += 1
         if not waited:  # capturing runs nothing, so the state stays as that call left it
             graph, source = torch.cuda.CUDAGraph(), x.clone()
-            with torch.cuda.graph(graph, stream=_capture_stream(x.device), capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self.pool, _capture_stream(x.device), capture_error_mode="thread_local"):
                 result = self.step(source)
             self.captured = graph, source, result
         elif self.tries == _TRIES:

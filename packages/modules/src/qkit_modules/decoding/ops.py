@@ -28,7 +28,7 @@ def _run_add_norm(kernels: ModuleType, x: Tensor, residual: Tensor | None, *rest
 
 
 def _run_attend(kernels: ModuleType, qkv: Tensor, states: Tensor, *rest: Any) -> Tensor:
-    return _for(kernels, qkv).attend(qkv, Attention(*rest[4:]), states, Cache([], *rest[:4])).contiguous()
+    return _for(kernels, qkv).attend(qkv, Attention(*rest[5:]), states, Cache([], *rest[:5])).contiguous()
 
 
 _add_norm = OPS.define(
@@ -47,10 +47,10 @@ gate = OPS.define(
 )
 _attend = OPS.define(
     "attend",
-    "(Tensor qkv, Tensor(a!) states, Tensor angles, Tensor filled, Tensor padding, Tensor(b!) arrivals, int heads, "
-    "int kv_heads, int width, float scale, int window, Tensor? sinks, Tensor? q_norm, Tensor? k_norm, float eps)"
-    " -> Tensor",
-    lambda qkv, *rest: qkv.new_empty(*qkv.shape[:2], rest[5] * rest[7]),
+    "(Tensor qkv, Tensor(a!) states, Tensor angles, Tensor slots, Tensor filled, Tensor padding, Tensor(b!) arrivals, "
+    "int heads, int kv_heads, int width, float scale, int window, Tensor? sinks, Tensor? q_norm, Tensor? k_norm, "
+    "float eps) -> Tensor",
+    lambda qkv, *rest: qkv.new_empty(*qkv.shape[:2], rest[6] * rest[8]),
     run=_run_attend,
     shortcut=True,
 )

@@ -29,15 +29,17 @@ class Cache(NamedTuple):
     """All that changes from step to step. It changes in place and on the device, so that a CUDA graph can replay.
 
     Attributes:
-        states: For each block, keys and values [2, batch, kv_heads, capacity, width].
+        states: For each block, keys and values [2, sequences, kv_heads, capacity, width].
         angles: float32 [capacity, width], each position's cosines and then its sines.
-        filled: int32 [1], how many slots are taken.
-        padding: int32 [batch], how many of them come before each sequence's first token.
+        slots: int32 [batch], which of the sequences each row goes on with. No two rows may share one.
+        filled: int32 [batch], how many places of its sequence are taken.
+        padding: int32 [batch], how many of them come before its first token.
         arrivals: int32 [batch * kv_heads], zero between launches.
     """
 
     states: list[Tensor]
     angles: Tensor
+    slots: Tensor
     filled: Tensor
     padding: Tensor
     arrivals: Tensor

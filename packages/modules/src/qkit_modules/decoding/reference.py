@@ -1,5 +1,6 @@
 """The steps between a block's products, in plain PyTorch. They define the kernels' results, and serve the CPU."""
 
+import itertools
 import math
 
 import torch
@@ -44,15 +45,27 @@ def _attend_from(q: Tensor, start: int, states: Tensor, attention: Attention, pa
 
 
 def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
-    """For q, k and v side by side [batch, tokens, ...]: stores k and v after the filled slots, and attends."""
+    """For q, k and v side by side [batch, tokens, ...]: stores k and v after each row's filled places, and attends."""
+    slots, filled, outs = cache.slots.tolist(), cache.filled.tolist(), []
+    for (offset, start), group in itertools.groupby(range(len(qkv)), lambda row: (slots[row] - row, filled[row])):
+        rows = slice((numbers := list(group))[0], numbers[-1] + 1)
+        own = states[:, rows.start + offset : rows.stop + offset]
+        outs.append(_attend_in_step(qkv[rows], attention, own, cache.angles, start, cache.padding[rows, None, None]))
+    return outs[0] if len(outs) == 1 else torch.cat(outs)
+
+
+def _attend_in_step(
+    qkv: Tensor, attention: Attention, states: Tensor, angles: Tensor, filled: int, padding: Tensor
+) -> Tensor:
+    """For rows that have the same number of places filled."""
     heads, kv_heads, width, *_, q_norm, k_norm, eps = attention
     batch, tokens, _ = qkv.shape
-    end, padding = int(cache.filled) + tokens, cache.padding[:, None, None]
+    end = filled + tokens
     qk, v = qkv.view(batch, tokens, -1, width).transpose(1, 2).tensor_split([heads + kv_heads], 1)
     if q_norm is not None and k_norm is not None:
         qk = torch.cat([_normed(qk[:, :heads], q_norm, eps), _normed(qk[:, heads:], k_norm, eps)], 1)
     slots = torch.arange(end - tokens, end, device=qkv.device)
-    (cos, sin), (low, high) = cache.angles[(slots - padding).clamp(min=0)].chunk(2, -1), qk.chunk(2, -1)
+    (cos, sin), (low, high) = angles[(slots - padding).clamp(min=0)].chunk(2, -1), qk.chunk(2, -1)
     qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
     states[0, :, :, end - tokens : end], states[1, :, :, end - tokens : end] = qk[:, heads:], v
 

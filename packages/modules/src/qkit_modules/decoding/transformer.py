@@ -58,12 +58,13 @@ class Transformer:
     divisor: float = 1.0
 
     def new_cache(self, batch: int, capacity: int, scratch: bool = False) -> Cache:
-        """A `scratch` cache serves one pass only, since all blocks write to the same slots."""
+        """A `scratch` cache serves one pass only, since all blocks write to the same places."""
         attention, angles = self.blocks[0].attention, self.angles(capacity)
         shape = 2, batch, attention.kv_heads, capacity, attention.width
-        counters = (angles.new_zeros(count, dtype=torch.int32) for count in (1, batch, batch * attention.kv_heads))
+        counters = (angles.new_zeros(count, dtype=torch.int32) for count in (batch, batch, batch * attention.kv_heads))
         states = [angles.new_empty(shape, dtype=self.dtype) for _ in range(1 if scratch else len(self.blocks))]
-        return Cache(states * len(self.blocks) if scratch else states, angles, *counters)
+        slots = torch.arange(batch, dtype=torch.int32, device=angles.device)
+        return Cache(states * len(self.blocks) if scratch else states, angles, slots, *counters)
 
     def __call__(self, tokens: Tensor, cache: Cache) -> Tensor:
         """Appends tokens [batch, count] to the cache, and returns the logits after the last."""

@@ -82,7 +82,7 @@ class _Packed(parallel.ParallelStyle):
 class ColwiseParallel(_Packed, parallel.ColwiseParallel):
     """torch's style, with its arguments: each rank holds and computes a share of a layer's outputs.
 
-    A trellis layer must have `rcp` 2, and a `tp_rank` that the number of ranks divides.
+    A trellis layer is cut between its blocks. With none, it needs `rcp` 2 and a `tp_rank` that the ranks divide.
     """
 
     axis = "outputs"
@@ -91,7 +91,7 @@ class ColwiseParallel(_Packed, parallel.ColwiseParallel):
 class RowwiseParallel(_Packed, parallel.RowwiseParallel):
     """torch's style, with its arguments: each rank holds a share of a layer's inputs, and the results are summed.
 
-    A trellis layer must have `rcp` 1, and a `tp_rank` that the number of ranks divides.
+    A trellis layer is cut between its blocks. With none, it needs `rcp` 1 and a `tp_rank` that the ranks divide.
     """
 
     axis = "inputs"

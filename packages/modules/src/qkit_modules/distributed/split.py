@@ -34,8 +34,8 @@ def splits_of(module: PackedModule, axis: Axis, ranks: int) -> dict[str, Split]:
     splits = {name: part.format.split(axis, ranks) for name, part in module.parts.items()}
     for name, split in splits.items():
         now, needed = module.parts[name].format.to_dict(), split.whole.to_dict()
-        if keys := [key for key in needed if now[key] != needed[key]]:
-            has, needs = (", ".join(f"{key}={each[key]}" for key in keys) for each in (now, needed))
+        if keys := [key for key in needed if now.get(key) != needed[key]]:
+            has, needs = (", ".join(f"{key}={each.get(key)}" for key in keys) for each in (now, needed))
             raise ValueError(
                 f"module must have been quantized to split its {axis} in {ranks}, as with {needs}, got {has}: "
                 f"quantize the original with format.split({axis!r}, {ranks}).whole"

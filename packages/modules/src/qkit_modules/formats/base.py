@@ -77,6 +77,7 @@ class WeightFormat(ABC):
     name: ClassVar[str]
     usual_bits: ClassVar[float] = 4
     widths: ClassVar[Sequence[int]] = ()  # all that `plan` takes, if there is more than one
+    codes: ClassVar[Sequence[str]] = ()  # what `plan` takes as `code`, if this very class says so. Jobs take the first
     calibrates: ClassVar[bool] = True  # whether `quantize` has a use for the Hessian
     stacks: ClassVar[bool] = False  # whether it has the methods for experts
     frozen: ClassVar[tuple[str, ...]] = ()  # float tensors that neither train nor change their dtype
@@ -182,6 +183,12 @@ class WeightFormat(ABC):
     ) -> Tensor:
         """For a format whose kernel can apply the activation."""
         return gate(self.grouped_matmul(x, tensors, bias, rows))
+
+    def after_gate(
+        self, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows, gate: Gate
+    ) -> Callable[[Tensor], Tensor] | None:
+        """For a format whose kernel can apply the activation to its input: `grouped_matmul` of `gate(x)`."""
+        return None
 
     # For subclasses to call.
 

@@ -1,6 +1,7 @@
 """Trellis codes."""
 
 import functools
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -23,10 +24,10 @@ from qkit_codebooks import (
 from torch import Tensor
 
 from .base import Axis, Cut, Operands, QuantizedWeight, Split, WeightFormat, part_shape
-from .grouped import Rows
+from .grouped import Gate, Rows
 
-# Bits per weight -> (L by effort, V, decode mode), each with a table of 2^9 rows. From 5 bits on, the 2048 points that
-# such a table gives a pair of weights are too few, so each weight takes a step of its own.
+# Bits per weight -> (L by effort, V, decode mode), each with a table of 2^9 rows unless it is a byte-sum code. From
+# 5 bits on, the points that either gives a pair of weights are too few, so each weight takes a step of its own.
 _L = {"fast": 12, "best": 16}
 CODES = {bits: (_L, 2 if bits <= 4 else 1, "lattice") for bits in range(1, 9)}
 _TABLE_BITS = 9
@@ -40,25 +41,41 @@ def _tensors(result: Any) -> dict[str, Tensor]:
     return tensors if result.tlut is None else tensors | {"tlut": result.tlut}
 
 
+def _with_cuts(spec: MatrixSpec, dim: int, parts: int) -> MatrixSpec:
+    """The nearest spec whose transforms end where the parts of that side do."""
+    if spec.layout == "blocks":
+        for block in spec.blocks[dim], 64:
+            if spec.shape[dim] % (parts * block) == 0:
+                return replace(spec, blocks=(spec.blocks[0], block) if dim else (block, spec.blocks[1]))
+        code = spec.code  # only the `lattice` code has kernels for transforms of any other size
+        spec = MatrixSpec(Code(code.L, code.K, code.V, "lattice", _TABLE_BITS), *spec.shape)
+    return spec if spec.rcp == 2 - dim and spec.tp_rank % parts == 0 else replace(spec, rcp=2 - dim, tp_rank=parts)
+
+
 @dataclass(frozen=True)
 class TrellisFormat(WeightFormat):
     """Tensors: `weight` (QTIP's `trellis`), `SU`, `SV` and, unless the code is computed, `tlut`."""
 
     spec: MatrixSpec
     name = "trellis"
-    stacks, widths = True, tuple(CODES)
+    stacks, widths, codes = True, tuple(CODES), ("bytesum", "lattice")
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.spec.shape
 
     @classmethod
-    def plan(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
+    def plan(cls, shape: tuple[int, int], bits: float, effort: str, code: str = "lattice") -> Self:
+        """`code` may also be "bytesum", which has faster kernels and can be cut anywhere between blocks."""
+        if code not in TrellisFormat.codes:
+            raise ValueError(f"code must be one of {', '.join(TrellisFormat.codes)}, got {code!r}")
         if bits not in CODES:
             raise ValueError(f"bits must be a whole number from 1 to 8, got {bits:g}")
         lengths, V, mode = CODES[int(bits)]
         if effort not in lengths:
             raise ValueError(f"effort must be one of {', '.join(lengths)}, got {effort!r}")
+        if code == "bytesum":
+            return cls(MatrixSpec(Code(lengths[effort], int(bits), V, code, 0), *shape, "blocks"))
         return cls(MatrixSpec(Code(lengths[effort], int(bits), V, mode, _TABLE_BITS), *shape))
 
     def quantize(self, weight: Tensor, hessian: Tensor | None, seed: int = 0) -> QuantizedWeight:
@@ -83,11 +100,11 @@ class TrellisFormat(WeightFormat):
         spec, code = self.spec, self.spec.code
         return {
             "codebook": Codebook(
-                code.L, code.K, code.V, code.decode_mode, code.tlut_bits, multipliers=code.multipliers
+                code.L, code.K, code.V, code.decode_mode, code.tlut_bits, multipliers=code.multipliers, frame=code.frame
             ),
             "seam": _SHORT_SEAM if code.L <= _SHORT_L else None,
             "seed": seed,
-            **{key: getattr(spec, key) for key in ("layout", "td_x", "td_y", "rcp", "tp_rank")},
+            **{key: getattr(spec, key) for key in ("layout", "td_x", "td_y", "rcp", "tp_rank", "blocks")},
         }
 
     def stored_stack(self, experts: int) -> dict[str, Tensor]:
@@ -108,6 +125,7 @@ class TrellisFormat(WeightFormat):
         spec, code = self.spec, self.spec.code
         numbers = [code.L, code.K, code.V, code.mode_index, code.tlut_bits, *code.multipliers]
         numbers += [int(spec.layout == "kernel"), spec.td_x, spec.td_y]
+        numbers += [*itertools.chain(*code.frame), *(spec.blocks if spec.layout == "blocks" else ())]
         settings = {"code": numbers, "rcp": spec.rcp, "tp_rank": spec.tp_rank}
         return {name: torch.tensor(value, dtype=torch.int64, device="cpu") for name, value in settings.items()}
 
@@ -122,10 +140,22 @@ class TrellisFormat(WeightFormat):
         ]
         return functools.partial(fused_trellis_linear, layers=parts) if len(parts) == len(layers) else None
 
-    def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
+    def _experts(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows, gate: Any) -> Tensor:
         table = tensors["tlut"].detach() if "tlut" in tensors else None  # a shared table does not train
         packed = tensors["weight"], table, tensors["SU"], tensors["SV"]
-        return grouped_trellis_linear(x, *packed, bias, rows.counts, self.spec, gather=rows.gather, top_k=rows.top_k)
+        return grouped_trellis_linear(
+            x, *packed, bias, rows.counts, self.spec, gather=rows.gather, top_k=rows.top_k, gate=gate
+        )
+
+    def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
+        return self._experts(x, tensors, bias, rows, None)
+
+    def after_gate(
+        self, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows, gate: Gate
+    ) -> Callable[[Tensor], Tensor] | None:
+        if type(gate) is not Gate or not self.spec.is_tuned_bytesum:
+            return None
+        return lambda x: self._experts(x, tensors, bias, rows, (gate.kind, *gate._numbers))
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         if tensors["SU"].dim() == 2:
@@ -137,15 +167,16 @@ class TrellisFormat(WeightFormat):
         return (tensors["SV"][:, None] * rotated * tensors["SU"]).float()
 
     def split(self, axis: Axis, parts: int) -> Split:
-        """A transform mixes all its features, so only a side that was transformed in shards can be cut."""
+        """A transform mixes all its features, so a side can be cut only between its blocks, or its shards."""
         spec = self.spec
         out_features, in_features = part_shape(self.shape, axis, parts, (spec.td_x, spec.td_y))
         if axis == "experts":
             return Split(self, self, dict.fromkeys(_PER_EXPERT, Cut(0)))
-        rcp, dim, scales = (2, 0, "SV") if axis == "outputs" else (1, 1, "SU")
-        if parts > 1 and (spec.rcp != rcp or spec.tp_rank % parts):
-            spec = replace(spec, rcp=rcp, tp_rank=parts)
-        part = replace(spec, out_features=out_features, in_features=in_features, tp_rank=spec.tp_rank // parts)
+        dim, scales = (0, "SV") if axis == "outputs" else (1, "SU")
+        if parts > 1:
+            spec = _with_cuts(spec, dim, parts)
+        shards = spec.tp_rank if spec.layout == "blocks" else spec.tp_rank // parts
+        part = replace(spec, out_features=out_features, in_features=in_features, tp_rank=shards)
         rows = part.padded_shape[0] // spec.group[0] * (1 if dim else parts)  # groups are in row-major order
         cuts = {"weight": Cut(dim, (rows, -1)), scales: Cut(0)}
 

@@ -5,9 +5,10 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
@@ -20,8 +21,21 @@ from .static import CACHE_NAMES, StaticModel, steady_length, takes_static_cache
 # Tokens in one pass, which bounds the memory of a long prompt. Only the GPU's fused attention needs no mask for them.
 _PREFILL_ROWS, _MASKED_ROWS = 8192, 1024
 _CAPACITY_STEP = 256  # so that similar lengths share a cache and its graph
+# Python takes longer to launch a prompt of this many rows than a GPU to run it. So it is padded to a multiple of that
+# many tokens, and a length that comes again gets a graph.
+_SHORT_ROWS, _SHORT_STEP = 512, 32
 _IMPLIED = "position_ids", *CACHE_NAMES  # what transformers makes for a loop, unless given. Ours makes its own
 _OWN_LOOP = "assistant_model", "custom_generate", "synced_gpus", "token_healing", *_IMPLIED
+
+
+class _Kept(NamedTuple):
+    """A cache, with the graphs that work on it."""
+
+    batch: int
+    capacity: int
+    cache: Any
+    step: Replayed
+    prompts: dict[int, Replayed]  # by their padded length
 
 
 class _DeclinedError(Exception):
@@ -78,7 +92,7 @@ class Decoder:
         self._lock = threading.Lock()
         self._seen: list[Any] = []
         self._engine: Any = None
-        self._kept: tuple[int, int, Any, Replayed] | None = None  # the batch, the capacity, the cache and the step
+        self._kept: _Kept | None = None
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Any]:
@@ -130,13 +144,19 @@ class Decoder:
 
     def _start(self, tokens: Tensor, padding: Tensor, capacity: int) -> tuple[Tensor, Replayed]:
         """The logits after the prompts, and the step that goes on from there."""
-        if not (self._kept and self._kept[0] == len(tokens) and self._kept[1] >= capacity):
-            self._kept, capacity = None, capacity + -capacity % _CAPACITY_STEP
-            engine, cache = self._engine, self._engine.new_cache(len(tokens), capacity)
-            self._kept = len(tokens), capacity, cache, Replayed(lambda tokens: engine(tokens, cache))
-        cache, step = self._kept[2:]
-        cache.reset(padding)
         is_fused = isinstance(self._engine, Transformer) and ops.has_kernels(tokens.device)
+        (batch, length), extra = tokens.shape, -tokens.shape[1] % _SHORT_STEP
+        if is_short := is_fused and tokens.is_cuda and batch * (length + extra) <= _SHORT_ROWS:
+            tokens, padding, capacity = F.pad(tokens, (extra, 0)), padding + extra, capacity + extra
+        if not (self._kept and self._kept.batch == batch and self._kept.capacity >= capacity):
+            self._kept, capacity = None, capacity + -capacity % _CAPACITY_STEP
+            engine, cache = self._engine, self._engine.new_cache(batch, capacity)
+            self._kept = _Kept(batch, capacity, cache, Replayed(lambda tokens: engine(tokens, cache)), {})
+        cache, step, prompts = self._kept[2:]
+        cache.reset(padding)
+        if is_short:
+            pool = next(iter(prompts.values())).pool if prompts else torch.cuda.graph_pool_handle()
+            return prompts.setdefault(length + extra, Replayed(step.step, pool, plain_calls=1))(tokens), step
         rows = _PREFILL_ROWS if is_fused else min(_PREFILL_ROWS, _MASKED_ROWS)
         for chunk in tokens.split(max(rows // len(tokens), 1), 1):
             logits = self._engine(chunk, cache)

@@ -85,11 +85,14 @@ class Experts(PackedModule):
         """Each row through its expert."""
         up, down = self.parts.values()
         operands = x, self.tensors(self.up_name), self._bias(self.up_name), rows
+        last = self.tensors("down_proj"), self._bias("down_proj"), Rows(rows.counts)
         if isinstance(self.activation, Gate):
+            if not torch.is_grad_enabled() and (fused := down.format.after_gate(*last, self.activation)):
+                return fused(up.format.grouped_matmul(*operands))
             hidden = up.format.gated_matmul(*operands, self.activation)
         else:
             hidden = self.activation(up.format.grouped_matmul(*operands))
-        return down.format.grouped_matmul(hidden, self.tensors("down_proj"), self._bias("down_proj"), Rows(rows.counts))
+        return down.format.grouped_matmul(hidden, *last)
 
     def _bias(self, part: str) -> Tensor | None:
         return getattr(self, attribute(part, "bias"))

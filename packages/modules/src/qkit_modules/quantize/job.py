@@ -56,6 +56,7 @@ class Job:
     exclude: tuple[str, ...] = ()
     recipe: Path | None = None
     tokenizer: str | None = None
+    code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,8 @@ class Written:
 def _recipe(job: Job, device: torch.device) -> Recipe:
     stored = {} if job.recipe is None else read_recipe(job.recipe)
     if job.format not in (None, stored.get("format", Recipe.format)):
-        stored.pop("bits", None)  # they were another format's
-    given = {key: getattr(job, key) for key in ("format", "bits", "effort", "include", "exclude")}
+        stored = {key: value for key, value in stored.items() if key not in ("bits", "code")}  # another format's
+    given = {key: getattr(job, key) for key in ("format", "bits", "effort", "include", "exclude", "code")}
     given = {key: value for key, value in given.items() if value not in (None, ())}
     return Recipe.from_dict({"effort": calibration.usual_effort(device)} | stored | given)
 

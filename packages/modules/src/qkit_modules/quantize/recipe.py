@@ -39,6 +39,11 @@ def _checked(kind: type, data: Any, what: str) -> dict[str, Any]:
     return {key: value for key, value in data.items() if value is not None}
 
 
+def _codes(kind: type[WeightFormat]) -> Sequence[str]:
+    """They are not inherited, since a subclass may have a `plan` of its own."""
+    return vars(kind).get("codes", ())
+
+
 @dataclass(frozen=True)
 class Rule:
     match: tuple[str, ...]
@@ -46,6 +51,7 @@ class Rule:
     bits: float | None = None
     effort: str | None = None
     skip: bool = False
+    code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,10 +64,16 @@ class Recipe:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     layers: tuple[Rule, ...] = ()
+    code: str | None = None
 
     def __post_init__(self) -> None:
-        for rule in (Rule(()), *self.layers):
+        rules = Rule(()), *self.layers
+        for rule in rules:
             self._plan(rule, (1, 1))
+        for code, users in (self.code, rules), *((rule.code, [rule]) for rule in self.layers):
+            if code is not None and not any(_codes(self._choice(rule)[0]) for rule in users):
+                name = self._choice(users[0])[0].name
+                raise ValueError(f"code is only for a format that has codes, such as trellis, got {code!r} for {name}")
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -82,10 +94,16 @@ class Recipe:
             raise ValueError(f"bits must be from {min(kind.widths)} to {max(kind.widths)}, got {bits:g}")
         return kind, bits
 
-    def _plan(self, rule: Rule, shape: tuple[int, int], width: int | None = None) -> WeightFormat:
+    def _plan(
+        self, rule: Rule, shape: tuple[int, int], width: int | None = None, quickly: bool = False
+    ) -> WeightFormat:
         kind, bits = self._choice(rule)
-        bits = (width or int(bits)) if kind.widths else bits
-        return kind.plan(shape, bits, self.effort if rule.effort is None else rule.effort)
+        bits, effort = (
+            (width or int(bits)) if kind.widths else bits,
+            self.effort if rule.effort is None else rule.effort,
+        )
+        codes = [code for code in (rule.code, self.code, *_codes(kind)) if code is not None and _codes(kind)]
+        return kind.plan(shape, bits, "fast" if quickly else effort, *codes[:1])
 
     def _rule(self, name: str) -> Rule | None:
         return next((rule for rule in reversed(self.layers) if _matches(name, rule.match)), None)
@@ -105,8 +123,8 @@ class Recipe:
         kind, bits = self._choice(self._rule(name) or Rule(()))
         return bits if kind.widths and bits % 1 else None
 
-    def at_width(self, name: str, shape: tuple[int, int], width: int) -> WeightFormat:
-        return self._plan(self._rule(name) or Rule(()), shape, width)
+    def at_width(self, name: str, shape: tuple[int, int], width: int, quickly: bool = False) -> WeightFormat:
+        return self._plan(self._rule(name) or Rule(()), shape, width, quickly)
 
     def fruitless(self, packed: Iterable[str], refused: Iterable[str]) -> Iterator[tuple[str, str]]:
         """Each pattern that asks for layers and gets none, with one of those `refused` that it matches."""

@@ -26,8 +26,9 @@ class QkitConfig(QuantizationConfigMixin):
     Args:
         bits: By default 4, or the one width that the format has.
         effort: "fast" or "best"; by default "fast" on a CPU and "best" on a GPU.
+        code: For trellis layers, "bytesum" (the default) or "lattice".
         include, exclude: Patterns for the only layers to quantize, and for those to leave dense.
-        layers: Rules, each a dict with `match` and any of `format`, `bits`, `effort` and `skip`.
+        layers: Rules, each a dict with `match` and any of `format`, `bits`, `effort`, `code` and `skip`.
 
     A quantized model's config is one of these too, but lists its layers under `groups`, as a checkpoint does.
     """
@@ -41,9 +42,10 @@ class QkitConfig(QuantizationConfigMixin):
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
         layers: Sequence[Mapping[str, Any]] = (),
+        code: str | None = None,
     ) -> None:
         self.quant_method = METHOD  # type: ignore[assignment]
-        self.format, self.bits, self.effort = format, bits, effort
+        self.format, self.bits, self.effort, self.code = format, bits, effort, code
         self.include, self.exclude, self.layers = include, exclude, layers
         self.recipe("fast")  # refuses bad settings now
 

@@ -47,7 +47,7 @@ def _measured_widths(run: Run) -> dict[str, int]:
     """Quantizes the model quickly at the lower width, and measures what each layer's error costs."""
     budgets, windows = run.plan.budgets, run.windows[:: max(run.windows.numel() // _TRIAL_TOKENS, 1)]
     quick = {
-        name: type(f).plan(f.shape, int(budgets[name]), "fast")
+        name: run.recipe.at_width(name, f.shape, int(budgets[name]), quickly=True)
         for name, f in run.plan.formats.items()
         if name in budgets
     }

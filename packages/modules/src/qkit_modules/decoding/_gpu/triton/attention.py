@@ -35,6 +35,11 @@ def _rotated(heads, live, norm, angles, eps, D: tl.constexpr, W: tl.constexpr):
 
 
 @triton.jit
+def _first_place(slots, row, kv_head, capacity, KV_HEADS: tl.constexpr):
+    return (tl.load(slots + row).to(tl.int64) * KV_HEADS + kv_head) * capacity
+
+
+@triton.jit
 def _attend_tile(q, keys, values, slot, end, visible, scale, row_max, row_sum, sums, D: tl.constexpr, W: tl.constexpr):
     """One tile of the running softmax."""
     d = tl.arange(0, W)[None, :]
@@ -49,24 +54,27 @@ def _attend_tile(q, keys, values, slot, end, visible, scale, row_max, row_sum, s
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])
 def store_kernel(
-    qkv, keys, values, angles, filled, padding, k_norm, eps, tokens, capacity,
+    qkv, keys, values, angles, slots, filled, padding, k_norm, eps, tokens, capacity,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     owner = tl.program_id(0).to(tl.int64)  # a sequence's key head
     sequence, token = owner // KV_HEADS, tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     wait_for_earlier_kernels(PDL)
-    slot, d = tl.load(filled) + tl.minimum(token, tokens - 1), tl.arange(0, W)[None, :]
+    slot, d = tl.load(filled + sequence) + tl.minimum(token, tokens - 1), tl.arange(0, W)[None, :]
     heads = qkv + ((sequence * tokens + token) * (HEADS + 2 * KV_HEADS) + HEADS + owner % KV_HEADS) * D
     turn = angles + tl.maximum(slot - tl.load(padding + sequence), 0) * D
-    at, live = (owner * capacity + slot) * D + d, (token < tokens) & (d < D)
+    at, live = (
+        (_first_place(slots, sequence, owner % KV_HEADS, capacity, KV_HEADS) + slot) * D + d,
+        (token < tokens) & (d < D),
+    )
     tl.store(keys + at, _rotated(heads, live, k_norm, turn, eps, D, W), mask=live)
     tl.store(values + at, tl.load(heads + KV_HEADS * D + d, mask=live), mask=live)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "window"])
 def prefill_kernel(
-    qkv, out, keys, values, angles, filled, padding, sinks, q_norm, eps, scale, tokens, capacity, window,
+    qkv, out, keys, values, angles, slots, filled, padding, sinks, q_norm, eps, scale, tokens, capacity, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr,
     TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -75,11 +83,11 @@ def prefill_kernel(
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS
     token, d = first + tl.arange(0, ROWS)[:, None], tl.arange(0, W)[None, :]
     wait_for_earlier_kernels(PDL)
-    before, start = tl.load(filled), tl.load(padding + sequence)
+    before, start = tl.load(filled + sequence), tl.load(padding + sequence)
     position, live = before + tl.minimum(token, tokens - 1), (token < tokens) & (d < D)
     heads = qkv + ((sequence * tokens + token) * (HEADS + 2 * KV_HEADS) + head) * D
     q = _rotated(heads, live, q_norm, angles + tl.maximum(position - start, 0) * D, eps, D, W)
-    base = (sequence * KV_HEADS + head // (HEADS // KV_HEADS)) * capacity * D
+    base = _first_place(slots, sequence, head // (HEADS // KV_HEADS), capacity, KV_HEADS) * D
 
     row_max, row_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:
@@ -97,7 +105,7 @@ def prefill_kernel(
 
 @triton.jit(do_not_specialize=["capacity", "window"])
 def decode_kernel(
-    qkv, out, keys, values, angles, filled, padding, sinks, q_norm, k_norm, partial, arrivals,
+    qkv, out, keys, values, angles, slots, filled, padding, sinks, q_norm, k_norm, partial, arrivals,
     eps, scale, capacity, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, MEMBERS: tl.constexpr,
     TILE: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
@@ -113,13 +121,14 @@ def decode_kernel(
     sequence, kv_head = owner // KV_HEADS, owner % KV_HEADS
     member, d = tl.arange(0, ROWS), tl.arange(0, W)[None, :]
     wait_for_earlier_kernels(PDL)
-    position, start = tl.load(filled), tl.load(padding + sequence)
+    position, start = tl.load(filled + sequence), tl.load(padding + sequence)
+    base = _first_place(slots, sequence, kv_head, capacity, KV_HEADS) * D
     oldest = tl.minimum(tl.maximum(start, position - window + 1), position)
     span = tl.maximum(tl.cdiv(position - oldest, tl.num_programs(1) * TILE), 1) * TILE
     spans = tl.maximum(tl.cdiv(position - oldest, span), 1)
     if split < spans:
         row, turn = qkv + sequence * (HEADS + 2 * KV_HEADS) * D, angles + tl.maximum(position - start, 0) * D
-        live, base = (member[:, None] < GROUP) & (d < D), owner * capacity * D
+        live = (member[:, None] < GROUP) & (d < D)
         q = _rotated(row + (kv_head * GROUP + member[:, None]) * D, live, q_norm, turn, eps, D, W)
         k = _rotated(row + (HEADS + kv_head) * D, d < D, k_norm, turn, eps, D, W)
         v = tl.load(row + (HEADS + KV_HEADS + kv_head) * D + d, mask=d < D, other=0.0)
@@ -188,7 +197,7 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
     heads, kv_heads, width, scale, window, sinks, q_norm, k_norm, eps = attention
     (batch, tokens, _), qkv, capacity = qkv.shape, qkv.contiguous(), states.shape[3]
     out, padded = qkv.new_empty(batch, tokens, heads * width), max(power_of_two(width), 16)
-    cached, sizes = (*states, cache.angles, cache.filled, cache.padding), (heads, kv_heads, width, padded)
+    cached, sizes = (*states, cache.angles, cache.slots, cache.filled, cache.padding), (heads, kv_heads, width, padded)
     scale *= math.log2(math.e)
     if tokens > 1:
         grid, numbers = (batch * kv_heads, -(-tokens // 16)), (tokens, capacity)

@@ -1,0 +1,59 @@
+"""Today's models in the default trellis code in `Decoder`, with random weights and the head at 6 bits.
+
+Times are as in `decode`. The check runs on two blocks of the same width.
+"""
+
+import functools
+import gc
+
+import torch
+from qkit_modules import Decoder
+
+from ._models import LLAMA_3, LLAMA_3_LARGE, QWEN_MOE, dense, packed
+from .decode import agreement, measured
+
+DEVICES = ("cuda",)
+# The batch, the prompt and the tokens after the first.
+JOBS = {f"batch {batch}": (batch, 128, 64) for batch in (1, 16, 64, 128)}
+JOBS |= {f"a prompt of {length}": (1, length, 0) for length in (128, 2048)}
+# Each model's widths, and how many of the jobs it does. Only the first fits a GPU in bfloat16 with room to spare.
+MODELS = {LLAMA_3: ((2, 4), len(JOBS)), LLAMA_3_LARGE: ((2,), 1), QWEN_MOE: ((3,), 1)}
+
+
+def cases(device, quick):
+    def jobs(name):
+        return {"batch 1": (1, 4, 4)} if quick else dict(list(JOBS.items())[: MODELS[name][1]])
+
+    def build(name, bits, blocks):
+        return dense(name, device, quick, blocks) if bits == 16 else packed(name, bits, device, quick, blocks)
+
+    @functools.cache
+    def checks(name, bits):
+        model = build(name, bits, 2)
+        for block in model.model.layers if name == QWEN_MOE else ():
+            block.mlp.gate.top_k = block.mlp.gate.num_experts  # between random experts, rounding decides many choices
+        found = {job: agreement(Decoder(model), *sizes[:2]) for job, sizes in jobs(name).items()}
+        return {job: (got.cpu(), want.cpu(), tolerance) for job, (got, want, tolerance) in found.items()}
+
+    @functools.cache
+    def figures(name, bits):
+        gc.collect()
+        held = torch.cuda.memory_allocated() if device.type == "cuda" else 0
+        model = build(name, bits, 2 if quick else None)
+        return {job: measured(model, held, *sizes) for job, sizes in jobs(name).items()}
+
+    def contender(name, bits, job):
+        return {"measure": lambda: figures(name, bits)[job], "check": lambda _: checks(name, bits)[job]}
+
+    for name, (widths, _) in MODELS.items():
+        for job, (batch, prompt, new) in jobs(name).items():
+            for bits in widths[:1] if quick else widths:
+                ours = contender(name, bits, job)
+                yield {
+                    "name": f"{name}, {job}",
+                    "params": {"bits": bits},
+                    "ours": ours,
+                    "check": ours["check"],
+                    "baselines": {"bf16": contender(name, 16, job)} if name == LLAMA_3 else {},
+                    "items": (batch if new else prompt, "tokens"),
+                }
