@@ -45,9 +45,27 @@ def check(rows, layers, kind, dtype=torch.float16):
     assert torch.equal(got, fused_trellis_linear(x, layers, **steps)[0])
 
 
-def force(monkeypatch, name, *tiling):
-    make = getattr(plans, f"{name}_plan")
-    monkeypatch.setattr(plans, "plan", lambda build, sizes, card: make(build, sizes, *tiling, card))
+def few(warps, splits=1, ahead=4, registers=128, clusters=False):
+    return plans.Few(warps, splits, ahead, registers, clusters)
+
+
+def many(tokens, splits=1, blocks=1, span=2, integers=False, wgmma=False, clusters=False):
+    return plans.Many(tokens, splits, blocks, span, integers, wgmma, clusters)
+
+
+def name_of(tiling):
+    return f"{type(tiling).__name__}{[int(value) for value in tiling]}" if hasattr(tiling, "splits") else str(tiling)
+
+
+def force(monkeypatch, tiling):
+    if getattr(tiling, "wgmma", False) or getattr(tiling, "clusters", False):
+        if not cards.card_of(torch.device("cuda", 0)).is_hopper:
+            pytest.skip("needs Hopper")
+    if tiling == "library":
+        monkeypatch.setattr(plans, "plan", plans.library_plan)
+    elif tiling != "usual":
+        make = plans.few_plan if isinstance(tiling, plans.Few) else plans.many_plan
+        monkeypatch.setattr(plans, "plan", lambda build, sizes, card: make(build, sizes, tiling, card))
 
 
 @pytest.mark.parametrize("code", CODES, ids=lambda code: f"L{code.L} K{code.K} V{code.V}")
@@ -55,7 +73,7 @@ def test_every_code(code):
     layer = layer_for(192, 704, code)
     want = reference.decode_matrix(layer.trellis, None, layer.spec)
     assert torch.equal(decode_matrix(layer.trellis, None, layer.spec, torch.bfloat16), want.bfloat16())
-    for rows in 1, 70:
+    for rows in 1, 13, 70:
         check(rows, [layer], "plain")
 
 
@@ -63,21 +81,24 @@ def test_every_code(code):
 @pytest.mark.parametrize(
     ("plan", "counts"),
     [
-        (("few", 8, 1), (1, 2, 3)),
-        (("few", 2, 3), (1, 4)),
-        (("many", 16, 1), (5, 37)),
-        (("many", 32, 3), (33,)),
-        (("many", 64, 1), (1, 131)),
-        (("many", 128, 2), (301,)),
-        (("many", 256, 1), (301,)),
-        (("library",), (3, 301)),
+        (few(8, ahead=8), (1, 2, 3)),
+        (few(2, 3, ahead=2), (1, 4)),
+        (few(16, 2, registers=64, clusters=True), (1,)),
+        (few(1, 5, clusters=True), (1, 3)),
+        (many(16, integers=True), (5, 37)),
+        (many(8, 5, integers=True, wgmma=True, clusters=True), (5, 19)),
+        (many(16, 2, 3, integers=True, wgmma=True), (16, 21)),
+        (many(32, 3, span=1), (33,)),
+        (many(64), (1, 131)),
+        (many(64, 3, 2, wgmma=True, clusters=True), (1, 131)),
+        (many(128, 2, 2, span=1, wgmma=True), (301,)),
+        (many(256, wgmma=True), (301,)),
+        ("library", (3, 301)),
     ],
-    ids=str,
+    ids=name_of,
 )
-def test_every_plan_with_ragged_sizes(plan, counts, kind, device, monkeypatch):
-    if plan[1:2] in ((128,), (256,)) and not cards.card_of(device).is_hopper:
-        pytest.skip("needs Hopper")
-    force(monkeypatch, *plan)
+def test_every_plan_with_ragged_sizes(plan, counts, kind, monkeypatch):
+    force(monkeypatch, plan)
     layers = [layer_for(m, 1472) for m in (192, 64, 256)]
     for rows in counts:
         check(rows, layers, kind, torch.bfloat16 if kind == "gated" else torch.float16)
@@ -105,10 +126,10 @@ def test_a_row_too_long_for_these_kernels():
     assert_rows_close(trellis_linear(x, *layer), reference.trellis_linear(x.float(), *layer))
 
 
-@pytest.mark.parametrize("plan", [("few", 4, 2), ("many", 16, 2), ("many", 64, 1), ("library",)], ids=str)
+@pytest.mark.parametrize("plan", [few(4, 2), many(16, 2, integers=True), many(64), "library"], ids=name_of)
 @pytest.mark.parametrize("normed", [False, True])
 def test_rows_do_not_affect_each_other(plan, normed, monkeypatch):
-    force(monkeypatch, *plan)
+    force(monkeypatch, plan)
     layers = [layer_for(192, 1024)._replace(bias=None)]
     steps = {"norm": torch.ones(1024, device="cuda").bfloat16(), "eps": 1e-30} if normed else {}
     for bad in torch.nan, torch.inf, -torch.inf:
@@ -122,19 +143,19 @@ def test_rows_do_not_affect_each_other(plan, normed, monkeypatch):
         assert_rows_close(got[[0, 2, 3]], want[[0, 2, 3]])
 
 
+@pytest.mark.parametrize("rows", [4, 16])
 @pytest.mark.parametrize("outlier", [1.0, 100.0, 1e4])
-def test_integer_activations_add_far_less_error_than_eight_bit_weights_have(outlier):
+def test_integer_activations_add_far_less_error_than_eight_bit_weights_have(outlier, rows):
     """Those have a relative error of 4e-3, and rounding the result to float16 one of 2e-4."""
-    layer, x = layer_for(1024, 4096)._replace(bias=None), torch.randn(4, 4096, device="cuda", dtype=torch.float16)
-    x[:, 5] = outlier
+    layer, x = layer_for(1024, 4096)._replace(bias=None), torch.randn(rows, 4096, device="cuda", dtype=torch.float16)
+    x[:, 128] = outlier  # which the transform turns into a whole run of one value
     assert rel(trellis_linear(x, *layer), reference.trellis_linear(x.double(), *layer)) < 3e-4
 
 
-@pytest.mark.parametrize("plan", [("few", 2, 1), ("many", 16, 1), ("many", 64, 1), None], ids=str)
+@pytest.mark.parametrize("plan", [few(2), many(8, integers=True), many(64), many(64, wgmma=True), "usual"], ids=name_of)
 @pytest.mark.parametrize("index", [torch.int16, torch.int64])
 def test_experts_with_any_counts(plan, index, monkeypatch):
-    if plan:
-        force(monkeypatch, *plan)
+    force(monkeypatch, plan)
     layers = [layer_for(192, 320) for _ in range(140)]
     stack = [None if column[0] is None else torch.stack(column) for column in list(zip(*layers, strict=True))[:5]]
     x, spec = torch.randn(50, 320, device="cuda", dtype=torch.float16), layers[0].spec

@@ -10,8 +10,14 @@ __device__ __forceinline__ void copy_bulk(u32 to, const void* from, u32 bytes, u
                : "memory");
 }
 
-// d[64 x TOKENS] += a[64 x 16] b[16 x TOKENS], in float16. b is rows of 128 bytes from a 1024-byte boundary, with
-// 16-byte piece i of row r at i ^ r % 8. The launcher writes out WGMMA and the operands SUMS, since asm has no loops.
-__device__ __forceinline__ void wgmma(float (&d)[TOKENS / 2], const u32 (&a)[4], u32 b) {
-  asm volatile(WGMMA : SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(0x4000004000010000ull | b >> 4));
+// d[64 x N] += a[64 x 32 bytes] b[32 bytes x N]. b is N rows of 128 bytes from a 1024-byte boundary, with 16-byte
+// piece i of row r at i ^ r % 8. The launcher writes out WGMMA and the operands SUMS, since asm has no loops.
+template <class Sums>
+__device__ __forceinline__ void wgmma_described(Sums& d, const u32 (&a)[4], u64 b) {
+  asm volatile(WGMMA : SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+constexpr u64 DESCRIPTION = 0x4000004000010000ull;  // of such a b, but for its address in units of 16 bytes
+template <class Sums>
+__device__ __forceinline__ void wgmma(Sums& d, const u32 (&a)[4], u32 b) {
+  wgmma_described(d, a, DESCRIPTION | b >> 4);
 }

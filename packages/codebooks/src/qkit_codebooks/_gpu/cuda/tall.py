@@ -18,12 +18,13 @@ FEWEST_ROWS, MOST_ROWS = 33, 3072  # by 4096 rows, decoding once for cuBLAS is a
 TILINGS = {64: 0.36, 128: 0.42, 256: 0.7}
 
 
-def wgmma_defines(tokens: int) -> dict[str, str]:
-    """For hopper.cu."""
-    sums = tokens // 2
+def wgmma_defines(columns: int, integers: bool = False) -> dict[str, str]:
+    """For hopper.cu. The product is in float16, or of unsigned bytes with signed ones."""
+    sums = columns // 2
     d, a = (",".join(f"%{i}" for i in numbers) for numbers in (range(sums), range(sums, sums + 4)))
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.f16.f16 {{{d}}}, {{{a}}}, %{sums + 4}, 1, 1, 1, 0;"
-    return {"SUMS": ", ".join(f'"+f"(d[{i}])' for i in range(sums)), "WGMMA": f'"{instruction}"'}
+    kind, options, register = ("k32.s32.u8.s8", "1", "r") if integers else ("k16.f32.f16.f16", "1, 1, 1, 0", "f")
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}{kind} {{{d}}}, {{{a}}}, %{sums + 4}, {options};"
+    return {"SUMS": ", ".join(f'"+{register}"(d[{i}])' for i in range(sums)), "WGMMA": f'"{instruction}"'}
 
 
 def plan(code: Code, entry: torch.dtype, tokens: int, card: Card) -> Kernel:

@@ -13,7 +13,7 @@ DEVICE int dot(u32 a, u32 b, int sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
   return sum;
 }
-DEVICE void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+DEVICE void mma_bytes(u32* c, const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -48,10 +48,7 @@ DEVICE void load_words(u32* to, const u32* from) {
       asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(to[i]) : "l"(from + i));
 }
 
-// In the background, as `copy_async`.
-DEVICE void copy_float(u32 to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
+// For `copy_async`.
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
 DEVICE void wait_for_copies() {
@@ -66,16 +63,21 @@ DEVICE void prefetch(const void* from, int bytes) {
 }
 
 // For cards with clusters.
-DEVICE void cluster_started() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_arrive_unordered() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 template <class T>
-DEVICE T* in_first_block(T* shared) {
-  asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
+DEVICE T* in_block(int rank, T* shared) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
   return shared;
 }
 
 // For Hopper alone.
+DEVICE bool elected() {  // in one lane of a whole warp
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -13,6 +13,11 @@ struct Matrix {
   int outputs, in_block, out_block, spare;
 };
 
+// What turns a split's sums for a row into its products, and the sum of that part of the row's squares.
+struct alignas(16) Unit {
+  float step, centre, squares, spare;
+};
+
 // layers.py fills it.
 struct Job {
   const X *x, *residual;
@@ -22,13 +27,20 @@ struct Job {
   X *total, *y;
   Matrix matrix[3];  // that read one x, and whose outputs lie side by side in y
   int rows, inputs, outputs, tiles, experts, tokens, top_k;
-  float alpha, eps, limit;
+  float alpha, eps, limit;  // without a norm `eps` is 1, so that no squares give a factor of 1
   // What one kernel leaves for the next.
   u32* rotated;
-  float* factors;
-  void* shares;
+  Unit* units;   // [matrix][split][row]
+  void* shares;  // [split][row][output]
   int splits, prefetched;  // in how many parts the inputs are summed, and the most bytes of a strip to fetch early
 };
+
+// Where a split's runs begin.
+DEVICE int first_run(const Job& job, int split) { return u32(job.inputs + 127) / 128 * split / job.splits; }
+
+DEVICE Unit* units_of(const Job& job, int matrix, int split) {
+  return job.units + i64(matrix * job.splits + split) * job.rows;
+}
 
 // A run of outputs.
 struct Tile {
@@ -144,7 +156,7 @@ DEVICE float warp_sum(float v) {
 }
 
 // An RMS norm's factor is one number a row, so it waits for the product.
-DEVICE float norm_factor(const Job& job, float squares) { return NORMS ? rsqrtf(squares / job.inputs + job.eps) : 1; }
+DEVICE float norm_factor(const Job& job, float squares) { return rsqrtf(__fdividef(squares, job.inputs) + job.eps); }
 
 // A lane's four features of a run, for N rows. Loading and using them are apart, so that work can lie between.
 template <int N>
@@ -215,6 +227,13 @@ struct Outputs {
     if (matrix.bias) bias = four_at(matrix.bias + at);
   }
 
+  // By one thread.
+  static DEVICE void prefetch_for(const Job& job, const Tile& tile, int expert) {
+    const Matrix& matrix = job.matrix[tile.matrix];
+    const int count = min(matrix.outputs - tile.first, 128);
+    prefetch(matrix.sv + i64(expert) * matrix.outputs + tile.first, count * sizeof(OutScale));
+  }
+
   DEVICE void store(const Job& job, int row, const float (&v)[4], bool wanted = true) const {
     if (is_real && wanted) *reinterpret_cast<uint2*>(job.y + i64(row) * job.outputs + column) = narrowed(v);
   }
@@ -226,16 +245,22 @@ struct Outputs {
     store(job, row, v, wanted);
   }
 
-  // For finish.cu: `shares` is [splits][rows][outputs].
+  // For finish.cu.
   DEVICE void share(const Job& job, int row, const float (&v)[4]) const {
     float* to = static_cast<float*>(job.shares) + (i64(blockIdx.y) * job.rows + row) * job.outputs + column;
     if (is_real) *reinterpret_cast<float4*>(to) = {v[0], v[1], v[2], v[3]};
   }
 };
 
-template <class T>
-DEVICE void add_four(float (&v)[4], const T* from) {
-  const Four<T> four = four_at(from);
+// A lane's four products of a row, as its splits come in.
+struct Total {
+  float v[4] = {}, squares = 0;
+
+  template <class T>
+  DEVICE void add(const T* sums, const Unit unit) {
+    const Four<T> four = four_at(sums);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) v[i] += four[i];
-}
+    for (int i = 0; i < 4; ++i) v[i] = fmaf(four[i] - unit.centre, unit.step, v[i]);
+    squares += unit.squares;
+  }
+};

@@ -79,18 +79,18 @@ def run(
 
     y = x.new_empty(rows, sum(spec.out_features for spec in specs))
     total = None if residual is None else torch.empty_like(x)
-    rotated = x.new_empty(len(layers), rows, inputs, dtype=torch.float16) if plan.rotate else None
-    has_factors = plan.rotate or plan.finish
-    factors = x.new_empty(max(len(layers), plan.splits), rows, dtype=torch.float32) if has_factors else None
+    rotated = x.new_empty(len(layers), rows, plan.rotated, dtype=torch.float16) if plan.rotate else None
+    units = x.new_empty(len(layers), plan.splits, rows, 4, dtype=torch.float32) if plan.rotate or plan.finish else None
     shares = x.new_empty(plan.splits, *y.shape, dtype=torch.float32) if plan.finish and plan.product else y
 
     fields: list[Any] = _addresses(*held[:5], total, y)
     for i, spec in enumerate(specs):
         fields += *_addresses(*held[5 + 4 * i : 9 + 4 * i]), spec.out_features, *spec.blocks[::-1], 0
     fields += [0] * 8 * (MOST_LAYERS - len(layers))
-    fields += rows, inputs, y.shape[1], tiles, experts, len(x), top_k, steps.alpha, steps.eps, steps.limit
+    fields += rows, inputs, y.shape[1], tiles, experts, len(x), top_k
+    fields += steps.alpha, 1 if norm is None else steps.eps, steps.limit
     # The launch before this one has most likely just written the counts, unless it was these experts' first product.
-    job = _JOB.pack(*fields, *_addresses(rotated, factors, shares), plan.splits, plan.prefetched * (gather is None))
+    job = _JOB.pack(*fields, *_addresses(rotated, units, shares), plan.splits, plan.prefetched * (gather is None))
     for launch in plan.rotate, plan.product, plan.finish:
         if launch:
             nvrtc.launch(launch.kernel, x.device, launch.grid, job)

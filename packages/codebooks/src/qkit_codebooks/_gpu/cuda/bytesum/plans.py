@@ -12,11 +12,10 @@ from ..tall import wgmma_defines
 
 MOST_INPUTS = 128 * 32 * 8  # rotate.cu holds a row in registers
 FEW_ROWS = 4
-# Beyond these, decoding once for the library's product is faster: on Hopper, and on any other card.
-MOST_ROWS_BY_WGMMA, MOST_ROWS_BY_MMA = 1 << 30, 256
-_PREFETCHED_BYTES = 16 << 20  # of one launch; more would push its own first weights out of L2
+MOST_ROWS_BY_MMA = 256  # beyond which, without wgmma, decoding once for the library's product is faster
+_PREFETCHED_BYTES = 4 << 20  # of one launch; more would hold up the one before it
 _TYPES = C_TYPES | {torch.int16: "short", torch.int32: "int", torch.int64: "i64"}
-AFTER_FEW, AFTER_MANY, AFTER_LIBRARY = range(3)
+_FOR_LIBRARY, _FOR_FLOATS, _FOR_INTEGERS = range(3)
 
 
 class Build(NamedTuple):
@@ -52,6 +51,7 @@ class Plan(NamedTuple):
     finish: Launch | None
     splits: int = 1
     prefetched: int = 0
+    rotated: int = 0  # the size of what `rotate` makes of a row, in units of two bytes
 
 
 class Sizes(NamedTuple):
@@ -62,6 +62,10 @@ class Sizes(NamedTuple):
     tiles: int
     matrices: int
     experts: int
+
+    @property
+    def runs(self) -> int:
+        return -(-self.inputs // 128)
 
 
 def _code_defines(code: Code) -> dict[str, Any]:
@@ -83,51 +87,83 @@ def decode_kernel(code: Code, dtype: torch.dtype) -> Kernel:
     return Kernel(_files("decode_chunks"), _code_defines(code) | {"Out": C_TYPES[dtype]}, 256, 0)
 
 
-def few_kernel(build: Build, rows: int, warps: int, splits: int, card: Card) -> Kernel:
-    K, V = build.code.K, build.code.V
-    size = 8 * rows * (8 * (128 // V + 4) + 2 * 544)
-    defines = build.defines() | {"ROWS": rows, "AHEAD": 8 if K <= 2 else 4 if K <= 4 else 2, "BLOCKS": 2}
-    defines |= {"CLUSTERS": int(card.clusters), "SHARED_BYTES": size}
-    cluster = splits if card.clusters else 1
-    return Kernel(_files("layer", "few_rows"), defines, 32 * warps, size, card.pdl, cluster=cluster)
+class Few(NamedTuple):
+    """A tiling of `few_rows.cu`.
+
+    Attributes:
+        ahead: The strips that a warp has on their way.
+        registers: The most that a thread may have.
+        clusters: Whether the splits meet in a cluster, and not in a launch of their own.
+    """
+
+    warps: int
+    splits: int
+    ahead: int
+    registers: int
+    clusters: bool
 
 
-def many_kernel(build: Build, tokens: int, card: Card) -> Kernel:
-    by_wgmma, blocks = card.is_hopper and tokens >= 64, 4 if tokens <= 16 else 3 if tokens <= 64 else 256 // tokens
-    stage, sums = 128 * tokens + 1024 * build.code.K, 4 * 132 * tokens
-    room = card.shared_bytes // blocks - 1024 - 4 * tokens - 128
-    stages = max(min(room // stage, 8), 4 if by_wgmma else 3)
-    size = max(stages * stage, sums) + 4 * tokens + 16 * stages
-    defines = build.defines(inputs=False) | {"TOKENS": tokens, "STAGES": stages, "BLOCKS": blocks, "SHARED_BYTES": size}
+class Many(NamedTuple):
+    """A tiling of `many_rows.cu`, which names these. Its memory lets no more than `blocks` share a processor."""
+
+    tokens: int
+    splits: int
+    blocks: int
+    span: int
+    integers: bool
+    wgmma: bool
+    clusters: bool
+
+
+def few_kernel(build: Build, rows: int, tiling: Few, card: Card) -> Kernel:
+    K, V, clusters = build.code.K, build.code.V, tiling.clusters
+    of_block = 544 * rows * (8 if clusters else 1)
+    of_warp = 256 * K * tiling.ahead + rows * max(8 * (128 // V + 4), 544)
+    defines = build.defines() | {"ROWS": rows, "AHEAD": tiling.ahead, "MOST_THREADS": 512 // tiling.registers * 128}
+    defines |= {"CLUSTERS": int(clusters), "BLOCK_BYTES": of_block, "WARP_BYTES": of_warp}
+    size, cluster = of_block + tiling.warps * of_warp, tiling.splits if clusters else 1
+    return Kernel(_files("layer", "few_rows"), defines, 32 * tiling.warps, size, card.pdl, cluster=cluster)
+
+
+def many_kernel(build: Build, tiling: Many, card: Card) -> Kernel:
+    tokens, splits, blocks, span, integers, by_wgmma, clusters = tiling
+    columns, cluster = tokens << integers, splits if clusters else 1
+    stage, sums = span * (128 * columns + 1024 * build.code.K), 4 * 132 * tokens
+    stages = max(min((card.shared_bytes // blocks - 2048 - 16 * tokens) // stage, 6), 3)
+    size = max(stages * stage, sums) + 16 * tokens + 16 * stages
+    defines = build.defines(inputs=False) | {"TOKENS": tokens, "STAGES": stages, "SPAN": span, "BLOCKS": blocks}
+    defines |= {"INTEGERS": int(integers), "CLUSTERS": int(cluster > 1), "SHARED_BYTES": size}
+    defines |= wgmma_defines(columns, integers) if by_wgmma else {}
     files = ("hopper",) * by_wgmma + _files("layer", "many_rows")
-    return Kernel(files, defines | (wgmma_defines(tokens) if by_wgmma else {}), 256, size, card.pdl, by_wgmma)
+    return Kernel(files, defines, 256, max(size, card.shared_bytes // (blocks + 1)), card.pdl, by_wgmma, cluster)
 
 
-def _rotate(build: Build, sizes: Sizes, chunked: bool, card: Card) -> Launch:
+def _rotate(build: Build, sizes: Sizes, splits: int, purpose: int, card: Card) -> Launch:
     """Few rows want all the warps that they can use, and many want several blocks on a processor."""
-    runs, warps = -(-sizes.inputs // 128), 32 if sizes.rows * sizes.matrices <= 2 * card.processors else 8
+    runs, blocks = -(-sizes.runs // splits), sizes.matrices * splits
+    warps = 32 if sizes.rows * sizes.matrices * sizes.runs <= 32 * card.processors else 8 if runs > 16 else 4
     each = min(_power_of_two(-(-runs // warps)), 8)
-    defines = build.defines() | {"RUNS": each, "CHUNKED": int(chunked)}
-    kernel = Kernel(_files("layer", "rotate"), defines, 32 * -(-runs // each), 256, card.pdl)
-    return Launch(kernel, (sizes.rows, sizes.matrices))
+    defines = build.defines() | {"RUNS": each, "FOR": purpose}
+    kernel = Kernel(_files("layer", "rotate"), defines, 32 * -(-runs // each), 384, card.pdl)
+    return Launch(kernel, (sizes.rows, blocks))
 
 
-def _finish(build: Build, sizes: Sizes, after: int, card: Card) -> Launch:
-    rows, share = (4, "f16") if after == AFTER_LIBRARY else (1, "f32")
-    defines = build.defines(inputs=after == AFTER_FEW) | {"AFTER": after, "ROWS": rows, "Share": share}
+def _finish(build: Build, sizes: Sizes, share: str, card: Card) -> Launch:
+    rows = 4 if share == "f16" else 1
+    defines = build.defines(inputs=False) | {"ROWS": rows, "Share": share}
     warps = sizes.tiles * -(-sizes.rows // rows)
     return Launch(Kernel(_files("layer", "finish"), defines, 128, 0, card.pdl), (-(-warps // 4), 1))
 
 
-def _prefetched(blocks: int) -> int:
-    return _PREFETCHED_BYTES // (8 * blocks) // 256 * 256
+def _prefetched(blocks: int, card: Card) -> int:
+    return _PREFETCHED_BYTES // (8 * blocks) // 256 * 256 if card.pdl else 0
 
 
-def few_plan(build: Build, sizes: Sizes, warps: int, splits: int, card: Card) -> Plan:
+def few_plan(build: Build, sizes: Sizes, tiling: Few, card: Card) -> Plan:
     rows, blocks = (1, sizes.tiles * sizes.rows) if build.grouped else (_power_of_two(sizes.rows), sizes.tiles)
-    product = Launch(few_kernel(build, rows, max(warps, rows), splits, card), (blocks, splits))
-    finish = _finish(build, sizes, AFTER_FEW, card) if splits > 1 and not card.clusters else None
-    return Plan(None, product, finish, splits, _prefetched(blocks * splits) if card.pdl else 0)
+    kernel, splits = few_kernel(build, rows, tiling._replace(warps=max(tiling.warps, rows)), card), tiling.splits
+    finish = _finish(build, sizes, "f32", card) if splits > kernel.cluster else None
+    return Plan(None, Launch(kernel, (blocks, splits)), finish, splits, _prefetched(blocks * splits, card))
 
 
 def _bands(sizes: Sizes, tokens: int) -> int:
@@ -135,33 +171,40 @@ def _bands(sizes: Sizes, tokens: int) -> int:
     return (sizes.rows + min(sizes.experts, sizes.rows) * (tokens - 1)) // tokens
 
 
-def many_plan(build: Build, sizes: Sizes, tokens: int, splits: int, card: Card) -> Plan:
-    product = Launch(many_kernel(build, tokens, card), (sizes.tiles * _bands(sizes, tokens), splits))
-    finish = _finish(build, sizes, AFTER_MANY, card) if splits > 1 else None
-    return Plan(_rotate(build, sizes, True, card), product, finish, splits, _prefetched(sizes.tiles * splits) // 2)
+def many_plan(build: Build, sizes: Sizes, tiling: Many, card: Card) -> Plan:
+    kernel, splits = many_kernel(build, tiling, card), tiling.splits
+    rotate = _rotate(build, sizes, splits, _FOR_INTEGERS if tiling.integers else _FOR_FLOATS, card)
+    product = Launch(kernel, (sizes.tiles * _bands(sizes, tiling.tokens), splits))
+    finish = _finish(build, sizes, "f32", card) if splits > kernel.cluster else None
+    rotated = 128 * sizes.runs << tiling.integers
+    return Plan(rotate, product, finish, splits, _prefetched(sizes.tiles * splits, card), rotated)
 
 
 def library_plan(build: Build, sizes: Sizes, card: Card) -> Plan:
-    return Plan(_rotate(build, sizes, False, card), None, _finish(build, sizes, AFTER_LIBRARY, card))
+    rotate, finish = _rotate(build, sizes, 1, _FOR_LIBRARY, card), _finish(build, sizes, "f16", card)
+    return Plan(rotate, None, finish, rotated=sizes.inputs)
 
 
-def _few_tiling(build: Build, sizes: Sizes, card: Card) -> tuple[int, int]:
-    blocks, runs = sizes.tiles * (sizes.rows if build.grouped else 1), -(-sizes.inputs // 128)
-    splits = max(min(2 * card.processors // blocks, runs // 8, 8), 1) if card.clusters or not build.grouped else 1
-    return min(runs, 8), splits
+def _few_tiling(build: Build, sizes: Sizes, card: Card) -> Few:
+    blocks, K = sizes.tiles * (sizes.rows if build.grouped else 1), build.code.K
+    splits = max(min(card.processors // blocks, sizes.runs // 8, 8), 1) if card.clusters or not build.grouped else 1
+    return Few(min(sizes.runs, 8), splits, 8 if K <= 2 else 4, 128, card.clusters)
 
 
-def _many_tiling(build: Build, sizes: Sizes, card: Card) -> tuple[int, int]:
+def _many_tiling(build: Build, sizes: Sizes, card: Card) -> Many:
     wanted = sizes.rows if not build.grouped else -(-3 * sizes.rows // (2 * sizes.experts))
-    tokens = min(max(_power_of_two(wanted), 16), 128 if card.is_hopper else 64)
-    room = many_kernel(build, tokens, card).defines["BLOCKS"] * card.processors // (sizes.tiles * _bands(sizes, tokens))
-    return tokens, 1 if build.grouped else max(min(room, sizes.inputs // 512, 8), 1)
+    tokens = min(max(_power_of_two(wanted), 16), 256 if card.is_hopper else 64)
+    blocks = 1 if tokens == 256 or not card.is_hopper else 2
+    room = blocks * card.processors // (sizes.tiles * _bands(sizes, tokens))
+    splits = 1 if build.grouped else max(min(room, sizes.inputs // 512, 8), 1)
+    integers = tokens <= 16 and build.code.V == 2
+    return Many(tokens, splits, blocks, 2 if tokens <= 64 else 1, integers, card.is_hopper, False)
 
 
 @functools.lru_cache(maxsize=4096)
 def plan(build: Build, sizes: Sizes, card: Card) -> Plan:
     if sizes.rows <= (max(sizes.experts // 2, 1) if build.grouped else FEW_ROWS):
-        return few_plan(build, sizes, *_few_tiling(build, sizes, card), card)
-    if build.grouped or sizes.rows <= (MOST_ROWS_BY_WGMMA if card.is_hopper else MOST_ROWS_BY_MMA):
-        return many_plan(build, sizes, *_many_tiling(build, sizes, card), card)
+        return few_plan(build, sizes, _few_tiling(build, sizes, card), card)
+    if build.grouped or card.is_hopper or sizes.rows <= MOST_ROWS_BY_MMA:
+        return many_plan(build, sizes, _many_tiling(build, sizes, card), card)
     return library_plan(build, sizes, card)

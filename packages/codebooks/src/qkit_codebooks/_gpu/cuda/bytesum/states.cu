@@ -9,6 +9,30 @@ constexpr int CHUNK_WORDS = 32 * K;
 DEVICE constexpr int frame(int row, int column) { return (signed char)((row ? FRAME_1 : FRAME_0) >> 8 * column); }
 DEVICE constexpr int frame_sum(int row) { return frame(row, 0) + frame(row, 1) + frame(row, 2) + frame(row, 3); }
 
+DEVICE constexpr int widest_column(int i = 0) {
+  const int a = frame(0, i % 4), b = frame(1, i % 4), own = (a < 0 ? -a : a) + (b < 0 ? -b : b);
+  return i == 4 ? 0 : own > widest_column(i + 1) ? own : widest_column(i + 1);
+}
+
+// w·x = b·(Fᵀx) for a hash's bytes b. So the frame can move to the activations, and the hashes are an integer product's
+// left operand as they are. Fᵀx has 16 bits, and takes two int8 columns: the high bytes and the low.
+struct Framed {
+  static constexpr float LIMIT = 32000 / widest_column(), UNIT = 1.0f / (128 * V);
+  u32 high, low;
+  int centre;  // 255 of these make up for the 127.5 that each byte is too large
+
+  // Of a state's V activations, which must be within LIMIT.
+  DEVICE Framed(float first, float second) {
+    const int a = __float2int_rn(first), b = V == 2 ? __float2int_rn(second) : 0;
+    u32 q[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) q[j] = frame(0, j) * a + frame(1, j) * b + 128;
+    const u32 front = pick_bytes(q[0], q[1], 0x5140), back = pick_bytes(q[2], q[3], 0x5140);
+    high = pick_bytes(front, back, 0x7632), low = pick_bytes(front, back, 0x5410) ^ 0x80808080;
+    centre = frame_sum(0) / 2 * a + frame_sum(1) / 2 * b;
+  }
+};
+
 // The lane whose last word comes before this lane's first in their ring.
 DEVICE int lane_before() { return (threadIdx.x + 28) % 32; }
 
@@ -21,6 +45,15 @@ struct LaneBits {
     words[K] = before, words[K + 1] = 0;
   }
   DEVICE explicit LaneBits(const u32* own) : LaneBits(own, __shfl_sync(WARP, own[K - 1], lane_before())) {}
+
+  // Of a chunk in shared memory.
+  static DEVICE LaneBits at(const u32* chunk) {
+    struct alignas(K % 4 == 0 ? 16 : K % 2 == 0 ? 8 : 4) Words {
+      u32 words[K];
+    };
+    const Words *all = reinterpret_cast<const Words*>(chunk), own = all[threadIdx.x % 32];
+    return LaneBits(own.words, all[lane_before()].words[K - 1]);
+  }
 
   DEVICE u32 word(int i, int shift) const { return shift ? __funnelshift_r(words[i], words[i + 1], shift) : words[i]; }
 
@@ -47,3 +80,11 @@ struct LaneBits {
     return fma_halves(pick_bytes(low, high, 0x5410), 0x78007800, 0xBFF8BFF8);  // times 2^15, less 1020 / 2^9
   }
 };
+
+// A warp starts to copy up to MOST chunks of a strip. `to` and `from` are those of the lane's first 16 bytes.
+template <int MOST>
+DEVICE void copy_chunks(u32 to, const uint4* from, int count) {
+  const int lane = threadIdx.x % 32, pieces = 8 * K * min(count, MOST);
+#pragma unroll
+  for (int i = 0; i < 8 * K * MOST; i += 32) copy_async(to + 16 * i, from + i, i + lane < pieces);
+}
