@@ -45,8 +45,8 @@ def check(rows, layers, kind, dtype=torch.float16):
     assert torch.equal(got, fused_trellis_linear(x, layers, **steps)[0])
 
 
-def few(warps, splits=1, ahead=4, registers=128, clusters=False):
-    return plans.Few(warps, splits, ahead, registers, clusters)
+def few(warps, splits=1, ahead=4, clusters=False):
+    return plans.Few(warps, splits, ahead, clusters)
 
 
 def many(tokens, splits=1, blocks=1, span=2, integers=False, wgmma=False, clusters=False):
@@ -58,9 +58,9 @@ def name_of(tiling):
 
 
 def force(monkeypatch, tiling):
-    if getattr(tiling, "wgmma", False) or getattr(tiling, "clusters", False):
-        if not cards.card_of(torch.device("cuda", 0)).is_hopper:
-            pytest.skip("needs Hopper")
+    needs_hopper = getattr(tiling, "wgmma", False) or getattr(tiling, "clusters", False)
+    if needs_hopper and not cards.card_of(torch.device("cuda", 0)).is_hopper:
+        pytest.skip("needs Hopper")
     if tiling == "library":
         monkeypatch.setattr(plans, "plan", plans.library_plan)
     elif tiling != "usual":
@@ -83,7 +83,7 @@ def test_every_code(code):
     [
         (few(8, ahead=8), (1, 2, 3)),
         (few(2, 3, ahead=2), (1, 4)),
-        (few(16, 2, registers=64, clusters=True), (1,)),
+        (few(16, 2, clusters=True), (1,)),
         (few(1, 5, clusters=True), (1, 3)),
         (many(16, integers=True), (5, 37)),
         (many(8, 5, integers=True, wgmma=True, clusters=True), (5, 19)),
@@ -92,6 +92,8 @@ def test_every_code(code):
         (many(64), (1, 131)),
         (many(64, 3, 2, wgmma=True, clusters=True), (1, 131)),
         (many(128, 2, 2, span=1, wgmma=True), (301,)),
+        (many(48, wgmma=True), (101,)),
+        (many(192, 2, wgmma=True, clusters=True), (301,)),
         (many(256, wgmma=True), (301,)),
         ("library", (3, 301)),
     ],
@@ -116,7 +118,7 @@ def test_every_plan_with_ragged_sizes(plan, counts, kind, monkeypatch):
 )
 def test_real_sizes(n, outputs, kind):
     layers = [layer_for(m, n) for m in outputs]
-    for rows in 1, 4, 16, 100, 1100:
+    for rows in 1, 4, 7, 16, 30, 90, 1100:
         check(rows, layers, kind)
 
 

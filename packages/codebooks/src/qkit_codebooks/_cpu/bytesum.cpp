@@ -66,7 +66,8 @@ class Code {
     return __builtin_convertvector(sum, Floats) - centre_[v];
 #else
     Floats sum = Floats{} - centre_[v];
-    for (int i = 0; i < 4; ++i) sum += __builtin_convertvector(Integers(hash >> 8 * i & 255), Floats) * float(frame_[v][i]);
+    for (int i = 0; i < 4; ++i)
+      sum += __builtin_convertvector(Integers(hash >> 8 * i & 255), Floats) * float(frame_[v][i]);
     return sum;
 #endif
   }
@@ -89,8 +90,9 @@ template <int K, int V>
 void accumulate(const Code& code, const uint8_t* strip, int64_t groups, const float* x, Floats (&out)[kVectors]) {
   Floats sums[2][kVectors] = {};
   for (int64_t tile = 0; tile < 4 * groups; ++tile, x += 16)
-    code.each_weight<K, V>(strip + tile / 4 * 128 * K, tile % 4,
-                           [&](int input, int vector, Floats weights) { sums[input % 2][vector] += weights * x[input]; });
+    code.each_weight<K, V>(strip + tile / 4 * 128 * K, tile % 4, [&](int input, int vector, Floats weights) {
+      sums[input % 2][vector] += weights * x[input];
+    });
   for (int i = 0; i < kVectors; ++i) out[i] += sums[0][i] + sums[1][i];
 }
 
@@ -127,10 +129,14 @@ QKIT_API void qkit_bytesum_decode(ParallelFor run, const Spec* spec, const uint8
           using Four = float __attribute__((vector_size(16)));
           Four from[4];
           for (int i = 0; i < 4; ++i) std::memcpy(&from[i], reinterpret_cast<float*>(weights[input + i]) + row, 16);
-          const Four low[] = {{from[0][0], from[1][0], from[0][1], from[1][1]}, {from[2][0], from[3][0], from[2][1], from[3][1]}};
-          const Four high[] = {{from[0][2], from[1][2], from[0][3], from[1][3]}, {from[2][2], from[3][2], from[2][3], from[3][3]}};
-          const Four to[] = {{low[0][0], low[0][1], low[1][0], low[1][1]}, {low[0][2], low[0][3], low[1][2], low[1][3]},
-                             {high[0][0], high[0][1], high[1][0], high[1][1]}, {high[0][2], high[0][3], high[1][2], high[1][3]}};
+          const Four low[] = {{from[0][0], from[1][0], from[0][1], from[1][1]},
+                              {from[2][0], from[3][0], from[2][1], from[3][1]}};
+          const Four high[] = {{from[0][2], from[1][2], from[0][3], from[1][3]},
+                               {from[2][2], from[3][2], from[2][3], from[3][3]}};
+          const Four to[] = {{low[0][0], low[0][1], low[1][0], low[1][1]},
+                             {low[0][2], low[0][3], low[1][2], low[1][3]},
+                             {high[0][0], high[0][1], high[1][0], high[1][1]},
+                             {high[0][2], high[0][3], high[1][2], high[1][3]}};
           for (int i = 0; i < 4; ++i) {
             const Four scaled = to[i] * unit;
             std::memcpy(corner + (row + i) * stride + input, &scaled, 16);
@@ -158,7 +164,8 @@ QKIT_API void qkit_bytesum_matmul(ParallelFor run, const Spec* spec, const uint8
         Floats parts[2][kVectors] = {};
 #pragma GCC unroll 16
         for (int input = 0; input < 16; ++input)
-          for (int i = 0; i < kVectors; ++i) parts[input % 2][i] += weights[input][i] * x[(b * 4 * across + tile) * 16 + input];
+          for (int i = 0; i < kVectors; ++i)
+            parts[input % 2][i] += weights[input][i] * x[(b * 4 * across + tile) * 16 + input];
         for (int i = 0; i < kVectors; ++i) sums[b][i] += parts[0][i] + parts[1][i];
       }
     }

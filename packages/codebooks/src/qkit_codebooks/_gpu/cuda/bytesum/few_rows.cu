@@ -6,7 +6,7 @@
 // down to their use.) With CLUSTERS the splits meet in the first block; otherwise in finish.cu.
 
 constexpr int MOST_WARPS = 16, MOST_SPLITS = 8, RUN_WORDS = 128 / V, STEPS = 8 / V;  // of mma, in a chunk
-constexpr int COPIES = 4 / ROWS;                     // how many lanes of a quad get the same sums
+constexpr int COPIES = 4 / ROWS;              // how many lanes of a quad get the same sums
 constexpr int TOGETHER = AHEAD >= 4 ? 2 : 1;  // strips that a warp waits for at once
 
 struct Share {
@@ -58,7 +58,7 @@ DEVICE void add_share(Total& total, const Share& share) {
   total.add(share.sums + threadIdx.x % 32 * 4, {1, 0, NORMS ? share.squares : 0});
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) few_rows(const __grid_constant__ Job job) {
+extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1) few_rows(const __grid_constant__ Job job) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   OfWarp* of_warps = shared.of_warp;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), warps = blockDim.x / 32;

@@ -30,8 +30,8 @@ struct Job {
   float alpha, eps, limit;  // without a norm `eps` is 1, so that no squares give a factor of 1
   // What one kernel leaves for the next.
   u32* rotated;
-  Unit* units;   // [matrix][split][row]
-  void* shares;  // [split][row][output]
+  Unit* units;             // [matrix][split][row]
+  void* shares;            // [split][row][output]
   int splits, prefetched;  // in how many parts the inputs are summed, and the most bytes of a strip to fetch early
 };
 
@@ -57,7 +57,8 @@ struct Tile {
   // Past the matrix, its last strip: those sums are never stored.
   DEVICE const u32* strip(const Job& job, int expert, int number) const {
     const int strips = job.matrix[matrix].outputs / 16;
-    return job.matrix[matrix].bits + (i64(expert) * strips + min(first / 16 + number, strips - 1)) * (job.inputs / 2 * K);
+    return job.matrix[matrix].bits +
+           (i64(expert) * strips + min(first / 16 + number, strips - 1)) * (job.inputs / 2 * K);
   }
 };
 

@@ -70,11 +70,11 @@ def run(
     held: list[Any] = [t if t is None else aligned(t) for t in given]
     (x, residual, norm, counts, gather, _, SU, SV, bias), specs = held[:9], [layer.spec for layer in layers]
     rows, inputs = len(x if gather is None else gather), specs[0].in_features
-    tiles, experts = sum(-(-spec.out_features // 128) for spec in specs), 1 if counts is None else len(counts)
+    tiles, experts = sum(-(-spec.out_features // 128) for spec in specs), 0 if counts is None else len(counts)
     dtypes = [x.dtype if t is None else t.dtype for t in (x, SU, SV, bias, norm)]
     dtypes += [torch.int32 if t is None else t.dtype for t in (counts, gather)]
     kinds = GATES.index(steps.gate), residual is not None, norm is not None, counts is not None
-    sizes = plans.Sizes(rows, inputs, tiles, len(layers), experts)
+    sizes = plans.Sizes(rows, inputs, tiles, len(layers), max(experts, int(counts is not None)))
     plan = plans.plan(plans.Build(specs[0].code, tuple(dtypes), *kinds), sizes, cards.card_of(x.device))
 
     y = x.new_empty(rows, sum(spec.out_features for spec in specs))

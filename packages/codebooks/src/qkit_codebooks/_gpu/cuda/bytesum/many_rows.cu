@@ -4,7 +4,7 @@
 // registers, or with INTEGERS only hashes it, which is less work for it and twice as much for the tensor cores. The
 // weights are the left operand, since only that may be in registers for wgmma. Bits and x pass through a ring of STAGES
 // times SPAN chunks. Each warp copies its own bits. With WGMMA the copy engine brings x, and no step stops the whole
-// block; otherwise all threads copy it. With CLUSTERS the splits share out the rows to finish; otherwise finish.cu does.
+// block; otherwise all threads copy it. With CLUSTERS the splits finish the rows together, and not finish.cu.
 
 constexpr int THREADS = 256, PITCH = 132;  // with which the four lanes of a quad write to different banks
 constexpr int COLUMNS = TOKENS << INTEGERS;
@@ -57,7 +57,8 @@ struct Product {
   }
 
 #ifdef WGMMA
-  static constexpr int STEPS = INTEGERS && BLOCKS < 4 ? 4 : 2;  // that are decoded while the tensor cores read those before
+  static constexpr int STEPS =
+      INTEGERS && BLOCKS < 4 ? 4 : 2;  // that are decoded while the tensor cores read those before
   static constexpr int BATCHES = 4 * SPAN / STEPS;
   static_assert(BATCHES % 2 == 0, "a turn must end on the second of the two sets of registers");
 
@@ -152,7 +153,8 @@ struct Product {
 };
 
 // A warp finishes every `stride`-th row from `first` on.
-DEVICE void finish_rows(const Job& job, Shared& shared, const Band& band, const Outputs& outputs, int first, int stride) {
+DEVICE void finish_rows(const Job& job, Shared& shared, const Band& band, const Outputs& outputs, int first,
+                        int stride) {
   constexpr int TOGETHER = TOKENS <= 16 ? 1 : TOKENS < 128 || CLUSTERS ? 2 : 4;  // rows whose latencies overlap
 #pragma unroll 1
   for (; first < band.rows; first += TOGETHER * stride) {
@@ -185,7 +187,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) many_rows(const __
   const Tile tile(job, GROUPED ? fast : slow);
 #ifdef WGMMA
   if (threadIdx.x < STAGES)
-    barrier_init(address(&shared.full[threadIdx.x]), 1), barrier_init(address(&shared.empty[threadIdx.x]), THREADS / 32);
+    barrier_init(address(&shared.full[threadIdx.x]), 1),
+        barrier_init(address(&shared.empty[threadIdx.x]), THREADS / 32);
   publish_barriers(), __syncthreads();
 #endif
   if (!GROUPED && fast == 0 && lane == 0)

@@ -1,4 +1,4 @@
-"""Chooses the kernels of a layer, and how they share out its work."""
+"""Chooses the kernels of a layer, and says how each is built and launched."""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,11 +9,12 @@ from ...._runtime.cards import Card
 from ...._runtime.nvrtc import C_TYPES, Kernel
 from ....code import Code
 from ..tall import wgmma_defines
+from .tilings import Few, Many, Sizes, few_tiling, many_tiling
 
 MOST_INPUTS = 128 * 32 * 8  # rotate.cu holds a row in registers
 FEW_ROWS = 4
 MOST_ROWS_BY_MMA = 256  # beyond which, without wgmma, decoding once for the library's product is faster
-_PREFETCHED_BYTES = 4 << 20  # of one launch; more would hold up the one before it
+_PREFETCHED_BYTES = 3 << 20  # of one launch; more would hold up the one before it
 _TYPES = C_TYPES | {torch.int16: "short", torch.int32: "int", torch.int64: "i64"}
 _FOR_LIBRARY, _FOR_FLOATS, _FOR_INTEGERS = range(3)
 
@@ -54,20 +55,6 @@ class Plan(NamedTuple):
     rotated: int = 0  # the size of what `rotate` makes of a row, in units of two bytes
 
 
-class Sizes(NamedTuple):
-    """Of a call. A tile is a run of 128 outputs."""
-
-    rows: int
-    inputs: int
-    tiles: int
-    matrices: int
-    experts: int
-
-    @property
-    def runs(self) -> int:
-        return -(-self.inputs // 128)
-
-
 def _code_defines(code: Code) -> dict[str, Any]:
     rows = [int.from_bytes(bytes(entry % 256 for entry in row), "little") for row in (*code.frame, [0])]
     numbers = {"MULTIPLIER": code.multipliers[0], "FRAME_0": rows[0], "FRAME_1": rows[1]}
@@ -87,53 +74,25 @@ def decode_kernel(code: Code, dtype: torch.dtype) -> Kernel:
     return Kernel(_files("decode_chunks"), _code_defines(code) | {"Out": C_TYPES[dtype]}, 256, 0)
 
 
-class Few(NamedTuple):
-    """A tiling of `few_rows.cu`.
-
-    Attributes:
-        ahead: The strips that a warp has on their way.
-        registers: The most that a thread may have.
-        clusters: Whether the splits meet in a cluster, and not in a launch of their own.
-    """
-
-    warps: int
-    splits: int
-    ahead: int
-    registers: int
-    clusters: bool
-
-
-class Many(NamedTuple):
-    """A tiling of `many_rows.cu`, which names these. Its memory lets no more than `blocks` share a processor."""
-
-    tokens: int
-    splits: int
-    blocks: int
-    span: int
-    integers: bool
-    wgmma: bool
-    clusters: bool
-
-
 def few_kernel(build: Build, rows: int, tiling: Few, card: Card) -> Kernel:
-    K, V, clusters = build.code.K, build.code.V, tiling.clusters
-    of_block = 544 * rows * (8 if clusters else 1)
-    of_warp = 256 * K * tiling.ahead + rows * max(8 * (128 // V + 4), 544)
-    defines = build.defines() | {"ROWS": rows, "AHEAD": tiling.ahead, "MOST_THREADS": 512 // tiling.registers * 128}
-    defines |= {"CLUSTERS": int(clusters), "BLOCK_BYTES": of_block, "WARP_BYTES": of_warp}
-    size, cluster = of_block + tiling.warps * of_warp, tiling.splits if clusters else 1
+    of_block, of_warp = tiling.shared_bytes(build.code, rows)
+    defines = build.defines() | {"ROWS": rows, "AHEAD": tiling.ahead, "CLUSTERS": int(tiling.clusters)}
+    defines |= {"BLOCK_BYTES": of_block, "WARP_BYTES": of_warp}
+    size, cluster = of_block + tiling.warps * of_warp, tiling.splits if tiling.clusters else 1
     return Kernel(_files("layer", "few_rows"), defines, 32 * tiling.warps, size, card.pdl, cluster=cluster)
 
 
 def many_kernel(build: Build, tiling: Many, card: Card) -> Kernel:
+    """It asks for so much memory that no more than `blocks` share a processor.
+
+    A kernel that starts early would otherwise crowd onto the first processors that come free.
+    """
     tokens, splits, blocks, span, integers, by_wgmma, clusters = tiling
-    columns, cluster = tokens << integers, splits if clusters else 1
-    stage, sums = span * (128 * columns + 1024 * build.code.K), 4 * 132 * tokens
-    stages = max(min((card.shared_bytes // blocks - 2048 - 16 * tokens) // stage, 6), 3)
-    size = max(stages * stage, sums) + 16 * tokens + 16 * stages
+    stages, cluster = max(tiling.stages(build.code, card), 3), splits if clusters else 1
+    size = max(stages * tiling.stage_bytes(build.code), 4 * 132 * tokens) + 16 * tokens + 16 * stages
     defines = build.defines(inputs=False) | {"TOKENS": tokens, "STAGES": stages, "SPAN": span, "BLOCKS": blocks}
     defines |= {"INTEGERS": int(integers), "CLUSTERS": int(cluster > 1), "SHARED_BYTES": size}
-    defines |= wgmma_defines(columns, integers) if by_wgmma else {}
+    defines |= wgmma_defines(tokens << integers, integers) if by_wgmma else {}
     files = ("hopper",) * by_wgmma + _files("layer", "many_rows")
     return Kernel(files, defines, 256, max(size, card.shared_bytes // (blocks + 1)), card.pdl, by_wgmma, cluster)
 
@@ -160,21 +119,16 @@ def _prefetched(blocks: int, card: Card) -> int:
 
 
 def few_plan(build: Build, sizes: Sizes, tiling: Few, card: Card) -> Plan:
-    rows, blocks = (1, sizes.tiles * sizes.rows) if build.grouped else (_power_of_two(sizes.rows), sizes.tiles)
+    rows, blocks = sizes.few_rows_and_blocks()
     kernel, splits = few_kernel(build, rows, tiling._replace(warps=max(tiling.warps, rows)), card), tiling.splits
     finish = _finish(build, sizes, "f32", card) if splits > kernel.cluster else None
     return Plan(None, Launch(kernel, (blocks, splits)), finish, splits, _prefetched(blocks * splits, card))
 
 
-def _bands(sizes: Sizes, tokens: int) -> int:
-    """The most that any counts can make."""
-    return (sizes.rows + min(sizes.experts, sizes.rows) * (tokens - 1)) // tokens
-
-
 def many_plan(build: Build, sizes: Sizes, tiling: Many, card: Card) -> Plan:
     kernel, splits = many_kernel(build, tiling, card), tiling.splits
     rotate = _rotate(build, sizes, splits, _FOR_INTEGERS if tiling.integers else _FOR_FLOATS, card)
-    product = Launch(kernel, (sizes.tiles * _bands(sizes, tiling.tokens), splits))
+    product = Launch(kernel, (sizes.tiles * sizes.most_bands(tiling.tokens), splits))
     finish = _finish(build, sizes, "f32", card) if splits > kernel.cluster else None
     rotated = 128 * sizes.runs << tiling.integers
     return Plan(rotate, product, finish, splits, _prefetched(sizes.tiles * splits, card), rotated)
@@ -185,26 +139,10 @@ def library_plan(build: Build, sizes: Sizes, card: Card) -> Plan:
     return Plan(rotate, None, finish, rotated=sizes.inputs)
 
 
-def _few_tiling(build: Build, sizes: Sizes, card: Card) -> Few:
-    blocks, K = sizes.tiles * (sizes.rows if build.grouped else 1), build.code.K
-    splits = max(min(card.processors // blocks, sizes.runs // 8, 8), 1) if card.clusters or not build.grouped else 1
-    return Few(min(sizes.runs, 8), splits, 8 if K <= 2 else 4, 128, card.clusters)
-
-
-def _many_tiling(build: Build, sizes: Sizes, card: Card) -> Many:
-    wanted = sizes.rows if not build.grouped else -(-3 * sizes.rows // (2 * sizes.experts))
-    tokens = min(max(_power_of_two(wanted), 16), 256 if card.is_hopper else 64)
-    blocks = 1 if tokens == 256 or not card.is_hopper else 2
-    room = blocks * card.processors // (sizes.tiles * _bands(sizes, tokens))
-    splits = 1 if build.grouped else max(min(room, sizes.inputs // 512, 8), 1)
-    integers = tokens <= 16 and build.code.V == 2
-    return Many(tokens, splits, blocks, 2 if tokens <= 64 else 1, integers, card.is_hopper, False)
-
-
 @functools.lru_cache(maxsize=4096)
 def plan(build: Build, sizes: Sizes, card: Card) -> Plan:
-    if sizes.rows <= (max(sizes.experts // 2, 1) if build.grouped else FEW_ROWS):
-        return few_plan(build, sizes, _few_tiling(build, sizes, card), card)
-    if build.grouped or card.is_hopper or sizes.rows <= MOST_ROWS_BY_MMA:
-        return many_plan(build, sizes, _many_tiling(build, sizes, card), card)
+    if sizes.rows <= (max(sizes.experts // 2, 1) if sizes.grouped else FEW_ROWS):
+        return few_plan(build, sizes, few_tiling(build.code, sizes, card), card)
+    if sizes.grouped or card.is_hopper or sizes.rows <= MOST_ROWS_BY_MMA:
+        return many_plan(build, sizes, many_tiling(build.code, sizes, card), card)
     return library_plan(build, sizes, card)

@@ -3,7 +3,7 @@
 //
 // FOR_LIBRARY it is float16, [matrix][row][input]. Otherwise it is [matrix][chunk][column][128 bytes] in whole runs, as
 // many_rows.cu copies it. A row is one column of float16 (bfloat16 would cost three bits), or two `Framed` ones. A
-// chunk's inputs are in the order of a lane's weights, and its 16-byte piece i lies at i ^ c % 8 in an expert's column c.
+// chunk's inputs are in the order of a lane's weights, and its 16-byte piece i lies at i ^ c % 8 in a band's column c.
 
 enum { FOR_LIBRARY, FOR_FLOATS, FOR_INTEGERS };
 
@@ -85,5 +85,6 @@ extern "C" __global__ void __launch_bounds__(1024) rotate(const __grid_constant_
   if (FOR == FOR_INTEGERS) centre = __reduce_add_sync(WARP, lane < warps ? centres[lane] : 0);
   if (NORMS) squares = warp_sum(lane < warps ? all_squares[lane] : 0);
   const float step = peak / limit * (FOR == FOR_LIBRARY ? 1 : FOR == FOR_FLOATS ? LaneBits::PAIR_UNIT : Framed::UNIT);
-  if (lane == 0) units_of(job, number, split)[row] = {token < 0 ? kInfinity - kInfinity : step, 255.0f * centre, squares};
+  if (lane == 0)
+    units_of(job, number, split)[row] = {token < 0 ? kInfinity - kInfinity : step, 255.0f * centre, squares};
 }

@@ -40,22 +40,6 @@ def _first_place(slots, row, kv_head, capacity, KV_HEADS: tl.constexpr):
 
 
 @triton.jit
-def _prefetch(first, count, THREADS: tl.constexpr):
-    """Elements into L2, which is safe while an earlier kernel may still write there."""
-    LINE: tl.constexpr = 1024 // first.dtype.element_ty.primitive_bitwidth
-    for start in range(0, count, THREADS * LINE):
-        lines = first + tl.minimum(start + tl.arange(0, THREADS) * LINE, count - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
-
-
-@triton.jit
-def _spans(position, start, window, TILE: tl.constexpr):
-    """The first place that a token sees, and how many of them each program takes."""
-    oldest = tl.minimum(tl.maximum(start, position - window + 1), position)
-    return oldest, tl.maximum(tl.cdiv(position - oldest, tl.num_programs(1) * TILE), 1) * TILE
-
-
-@triton.jit
 def _attend_tile(q, keys, values, slot, end, visible, scale, row_max, row_sum, sums, D: tl.constexpr, W: tl.constexpr):
     """One tile of the running softmax."""
     d = tl.arange(0, W)[None, :]
@@ -119,12 +103,12 @@ def prefill_kernel(
     tl.store(out + ((sequence * tokens + token) * HEADS + head) * D + d, sums / row_sum[:, None], mask=live)
 
 
-@triton.jit(do_not_specialize=["sequences", "capacity", "window"])
+@triton.jit(do_not_specialize=["capacity", "window"])
 def decode_kernel(
     qkv, out, keys, values, angles, slots, filled, padding, sinks, q_norm, k_norm, partial, arrivals,
-    eps, scale, sequences, capacity, window,
+    eps, scale, capacity, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, MEMBERS: tl.constexpr,
-    TILE: tl.constexpr, SPLITS: tl.constexpr, PREFETCHED: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One new token a sequence, in one launch. A program takes the queries of one key head over one span of the past.
 
@@ -136,21 +120,11 @@ def decode_kernel(
     owner, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     sequence, kv_head = owner // KV_HEADS, owner % KV_HEADS
     member, d = tl.arange(0, ROWS), tl.arange(0, W)[None, :]
-    if PDL and PREFETCHED:  # the counters may not be final yet, but a wrong guess only wastes the prefetch
-        guess = tl.minimum(tl.maximum(tl.load(filled + sequence, volatile=True), 0), capacity - 1)
-        skipped = tl.minimum(tl.maximum(tl.load(padding + sequence, volatile=True), 0), guess)
-        sequence_at = tl.minimum(tl.maximum(tl.load(slots + sequence, volatile=True), 0), sequences - 1).to(tl.int64)
-        first, most = _spans(guess, skipped, window, TILE)
-        first += split * most
-        count = tl.minimum(tl.minimum(most, guess - first), PREFETCHED) * D
-        at = ((sequence_at * KV_HEADS + kv_head) * capacity + first) * D
-        _prefetch(angles + (guess - skipped) * D, D, 128)
-        _prefetch(keys + at, count, 128)
-        _prefetch(values + at, count, 128)
     wait_for_earlier_kernels(PDL)
     position, start = tl.load(filled + sequence), tl.load(padding + sequence)
     base = _first_place(slots, sequence, kv_head, capacity, KV_HEADS) * D
-    oldest, span = _spans(position, start, window, TILE)
+    oldest = tl.minimum(tl.maximum(start, position - window + 1), position)
+    span = tl.maximum(tl.cdiv(position - oldest, tl.num_programs(1) * TILE), 1) * TILE
     spans = tl.maximum(tl.cdiv(position - oldest, span), 1)
     if split < spans:
         row, turn = qkv + sequence * (HEADS + 2 * KV_HEADS) * D, angles + tl.maximum(position - start, 0) * D
@@ -209,7 +183,8 @@ def _add_spans(
 # Keys in a tile, warps and stages, for 16-bit heads up to 128 wide. The prefill's tiles are of PREFILL_ROWS tokens.
 DECODE, PREFILL, PREFILL_ROWS = (64, 4, 2), (64, 4, 3), 64
 PROGRAMS_PER_PROCESSOR = 2
-PREFETCHED = 256  # the keys and values that a program asks for while the kernel before it runs
+# For a cache so short that a processor gets one such tile at most. Waiting for memory once beats a pipeline there.
+SHORT_DECODE, SHORT_DECODE_BYTES = (256, 8, 1), 160_000
 
 
 def _fitted(tiling: tuple[int, int, int], head_bytes: int) -> tuple[int, dict[str, int]]:
@@ -233,11 +208,15 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
         arguments = qkv, out, *cached, sinks, q_norm, eps, scale, *numbers, window, *sizes, rows, tile
         launch(prefill_kernel, (batch * heads, -(-tokens // rows)), *arguments, **options)
         return out
-    (tile, options), members = _fitted(DECODE, padded * qkv.itemsize), power_of_two(heads // kv_heads)
+    card, members = cards.card_of(qkv.device), power_of_two(heads // kv_heads)
     most = max(min(8192 // (members * padded), 16), 1)  # whose sums one program can hold
-    splits = max(min(PROGRAMS_PER_PROCESSOR * cards.card_of(qkv.device).processors // (batch * kv_heads), most), 1)
+    tile, options = _fitted(SHORT_DECODE, padded * qkv.itemsize)
+    splits, fits = -(-capacity // tile), card.shared_bytes >= SHORT_DECODE_BYTES and qkv.itemsize == 2 and members <= 16
+    if not fits or splits > min(card.processors // (batch * kv_heads), most):
+        tile, options = _fitted(DECODE, padded * qkv.itemsize)
+        splits = max(min(PROGRAMS_PER_PROCESSOR * card.processors // (batch * kv_heads), most), 1)
     partial = qkv.new_empty(batch * kv_heads * splits, members, padded + 4, dtype=torch.float32)
     tensors = qkv, out, *cached, sinks, q_norm, k_norm, partial, cache.arrivals
-    arguments = *tensors, eps, scale, states.shape[1], capacity, window, *sizes, members, tile, most, PREFETCHED
+    arguments = *tensors, eps, scale, capacity, window, *sizes, members, tile, most
     launch(decode_kernel, (batch * kv_heads, splits), *arguments, **options)
     return out
