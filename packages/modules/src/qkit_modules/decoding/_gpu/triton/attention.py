@@ -184,7 +184,7 @@ def _add_spans(
 DECODE, PREFILL, PREFILL_ROWS = (64, 4, 2), (64, 4, 3), 64
 PROGRAMS_PER_PROCESSOR = 2
 # For a cache so short that a processor gets one such tile at most. Waiting for memory once beats a pipeline there.
-SHORT_DECODE, SHORT_DECODE_BYTES = (256, 8, 1), 160_000
+SHORT_DECODE = 256, 8, 1
 
 
 def _fitted(tiling: tuple[int, int, int], head_bytes: int) -> tuple[int, dict[str, int]]:
@@ -211,8 +211,8 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
     card, members = cards.card_of(qkv.device), power_of_two(heads // kv_heads)
     most = max(min(8192 // (members * padded), 16), 1)  # whose sums one program can hold
     tile, options = _fitted(SHORT_DECODE, padded * qkv.itemsize)
-    splits, fits = -(-capacity // tile), card.shared_bytes >= SHORT_DECODE_BYTES and qkv.itemsize == 2 and members <= 16
-    if not fits or splits > min(card.processors // (batch * kv_heads), most):
+    splits = -(-capacity // tile)
+    if qkv.itemsize > 2 or members > 16 or splits > min(card.processors // (batch * kv_heads), most):
         tile, options = _fitted(DECODE, padded * qkv.itemsize)
         splits = max(min(PROGRAMS_PER_PROCESSOR * card.processors // (batch * kv_heads), most), 1)
     partial = qkv.new_empty(batch * kv_heads * splits, members, padded + 4, dtype=torch.float32)
