@@ -18,6 +18,7 @@ from qkit_codebooks._gpu.cuda.bytesum import plans
 from qkit_codebooks._runtime import cards
 
 CODES = [Code(L, K, V, "bytesum", 0) for L in (12, 16) for V in (1, 2) for K in range(1, 8 // V + 1)]
+CODES += [Code(L, K, 2, "bytesum", 0) for L in (13, 14) for K in (3, 4)]
 USUAL = Code(12, 3, 2, "bytesum", 0)
 
 

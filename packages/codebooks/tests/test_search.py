@@ -66,7 +66,9 @@ def test_any_trellis(backend, device, spare_bits, K, V, extra_steps, rows, close
 
 # Row counts that give a GPU block 1, 2, 4 and 8 sequences, with a ragged last block and a second round.
 @pytest.mark.parametrize("rows", [3, 263, 527, 1201])
-@pytest.mark.parametrize(("L", "K", "V"), [(16, 2, 2), (16, 3, 2), (16, 4, 2), (16, 2, 1), (12, 4, 2), (12, 8, 1)])
+@pytest.mark.parametrize(
+    ("L", "K", "V"), [(16, 2, 2), (16, 3, 2), (16, 4, 2), (16, 2, 1), (14, 4, 2), (13, 4, 2), (12, 4, 2), (12, 8, 1)]
+)
 def test_large_trellises(backend, device, L, K, V, rows):
     if backend in ("interpreter", "reference") or (rows > 3 and backend != "tuned"):
         pytest.skip("only the tuned GPU kernel depends on the number of rows")
