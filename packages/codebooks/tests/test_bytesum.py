@@ -19,6 +19,7 @@ from qkit_codebooks import (
     rotated_matrix,
     trellis_linear,
     trellis_matmul,
+    trellis_rows,
 )
 
 WIDTHS = [(K, V) for V in (1, 2) for K in range(1, 8 // V + 1)]
@@ -172,6 +173,60 @@ def test_the_hessian_and_the_scales_both_lower_the_error(shape, device):
     assert ours < 0.5 * min(others)
 
 
+@pytest.mark.parametrize("shape", [(128, 256), (70, 100)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_with_no_transform_over_its_rows_a_matrix_serves_lookups_and_products(shape, dtype, backend, device):
+    spec = spec_for(*shape, K=6, V=1, blocks=(1, 0))
+    trellis, _, SU, SV, bias = random_layer(spec, device)
+    bits = reference.decode_matrix(trellis, None, spec.padded())[: shape[0]].unflatten(1, (spec.in_shards, -1))
+    weight = SV[:, None] * reference.hadamard(bits).flatten(1)[:, : shape[1]] * SU
+    x = torch.randn(3, shape[1], device=device, dtype=dtype)
+    assert_rows_close(trellis_linear(x, trellis, None, SU, SV, bias, spec), F.linear(x.float(), weight, bias))
+    torch.testing.assert_close(SV[:, None] * rotated_matrix(trellis, None, spec) * SU, weight)
+    for ids in torch.randint(shape[0], (3, 5)).T, torch.tensor(shape[0] - 1).int(), torch.zeros(0, 2).long():
+        torch.testing.assert_close(trellis_rows(ids.to(device), trellis, SU, SV, spec), weight[ids.to(device)])
+
+
+def test_a_lookup_decodes_a_few_strips_at_a_time_and_only_its_own(monkeypatch, device):
+    spec, sizes = spec_for(6400, 64, blocks=(1, 64)), []
+    trellis, _, SU, SV, _ = random_layer(spec, device)
+    ids, weight = torch.randint(6400, (19,), device=device), SV[:, None] * rotated_matrix(trellis, None, spec) * SU
+    monkeypatch.setattr("qkit_codebooks.rows._MOST_WEIGHTS", 8 * 16 * 64)
+    monkeypatch.setattr(
+        "qkit_codebooks.rows.decode_matrix", lambda *given: sizes.append(given[2].out_features) or decode_matrix(*given)
+    )
+    rows = trellis_rows(ids, trellis, SU.requires_grad_(), SV, spec)
+    torch.testing.assert_close(rows, weight[ids])
+    assert sizes == [128, 128, 64]
+    torch.testing.assert_close(torch.autograd.grad(rows.sum(), SU)[0], (weight[ids] / SU).sum(0))
+    torch.library.opcheck(torch.ops.qkit_codebooks.decode_rows.default, (ids, trellis, spec.key))
+
+
+@pytest.mark.parametrize("wrong", [-1, 70])
+def test_a_lookup_refuses_an_id_outside_the_matrix(wrong):
+    trellis, _, SU, SV, _ = random_layer(spec := spec_for(70, 64, blocks=(1, 64)), "cpu")
+    with pytest.raises(IndexError, match=rf"ids must lie in \[0, 70\), got {wrong}"):
+        trellis_rows(torch.tensor([3, wrong]), trellis, SU, SV, spec)
+
+
+@pytest.mark.parametrize("blocks", [(1, 0), (0, 0)])
+def test_a_tall_matrix_is_as_good_in_parts_as_whole(blocks, monkeypatch, device):
+    weight = torch.randn(8300, 50, device=device) * torch.randn(8300, 1, device=device).exp()
+    weight[7], x = 0, torch.randn(512, 50, device=device) * torch.randn(50, device=device).exp()
+    arguments = weight, x.T @ x / len(x), Codebook(8, 3, 1, "bytesum", 0)
+    whole = quantize_matrix(*arguments, blocks=blocks)
+    monkeypatch.setattr("qkit_codebooks.ldlq._MOST_ROWS", 4096)
+    monkeypatch.setattr("qkit_codebooks.ldlq._PART_WEIGHTS", 1)
+    parts = quantize_matrix(*arguments, blocks=blocks)
+    errors = [rel(x @ each.dequantize().T, x @ weight.T) ** 2 for each in (parts, whole)]
+    assert parts.spec == whole.spec
+    assert not torch.equal(parts.trellis, whole.trellis)
+    assert errors[0] == pytest.approx(errors[1], rel=0.1)
+    assert errors[0] < 0.025
+    assert parts.proxy_error == pytest.approx(whole.proxy_error, rel=0.1)
+    assert bool(parts.dequantize()[7].any()) == parts.spec.mixes_rows
+
+
 def test_bad_settings(device):
     code, spec = Code(12, 2, 2, "bytesum", 0), spec_for(64, 64)
     experts = torch.zeros(1, 128, device=device), *stack_for(spec, 1, device), torch.ones(1, device=device).int(), spec
@@ -183,6 +238,8 @@ def test_bad_settings(device):
         (lambda: Code(12, 2, 1, "bytesum", 0, frame=((4, 4, 1, 1),)), "between 2 and 8"),
         (lambda: Code(12, 2, 1, "lattice", 9, frame=((1, 1, 1, 1),)), "unless decode_mode is 'bytesum'"),
         (lambda: MatrixSpec(code, 64, 64, "blocks", blocks=(32, 64)), r"128 or 64, got \(32, 64\)"),
+        (lambda: MatrixSpec(code, 64, 64, "blocks", blocks=(64, 1)), r"128 or 64, got \(64, 1\)"),
+        (lambda: trellis_rows(torch.zeros(1).long(), *random_layer(spec, "cpu")[:3], spec), r"blocks=\(64, 64\)"),
         (lambda: MatrixSpec(code, 64, 64, "kernel", blocks=(64, 64)), "unless layout is 'blocks'"),
         (lambda: MatrixSpec(code, 64, 64, "blocks", rcp=1), "rcp in layout 'blocks'"),
         (lambda: grouped_trellis_linear(*experts, gate=("relu", 1, 1)), "kind of gate .* got 'relu'"),

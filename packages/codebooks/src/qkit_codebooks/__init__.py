@@ -10,6 +10,7 @@ from .grouped import grouped_trellis_linear, grouped_trellis_matmul
 from .ldlq import QuantizedMatrix, quantize_matrices, quantize_matrix
 from .linear import rotated_matrix, trellis_linear
 from .matmul import decode_matrix, trellis_matmul
+from .rows import trellis_rows
 from .search import viterbi
 from .spec import MatrixSpec, TrellisLayer
 from .tables import default_table
@@ -35,5 +36,6 @@ __all__ = [
     "rotated_matrix",
     "trellis_linear",
     "trellis_matmul",
+    "trellis_rows",
     "viterbi",
 ]

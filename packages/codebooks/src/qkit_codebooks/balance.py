@@ -28,12 +28,15 @@ def _scales(statistic: Tensor | None, squares: Tensor) -> Tensor:
 
 
 def balanced(
-    weight: Tensor, hessian: Tensor | None, sensitivity: Tensor
+    weight: Tensor, hessian: Tensor | None, sensitivity: Tensor, columns: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, Tensor]:
-    """diag(r) W diag(c); the Hessian that goes with it, and the sensitivity if it is a matrix; r; and c."""
-    squares, c = weight.square(), weight.new_ones(weight.shape[1])
+    """diag(r) W diag(c); the Hessian that goes with it, and the sensitivity if it is a matrix; r; and c.
+
+    With `columns`, that is c.
+    """
+    squares, c = weight.square(), weight.new_ones(weight.shape[1]) if columns is None else columns
     for _ in range(2):
         r = _scales(sensitivity, squares @ c.square())
-        c = _scales(hessian, r.square() @ squares)
+        c = _scales(hessian, r.square() @ squares) if columns is None else columns
     hessian = None if hessian is None else hessian / c / c[:, None]
     return weight * r[:, None] * c, hessian, sensitivity / r / r[:, None] if sensitivity.dim() == 2 else None, r, c

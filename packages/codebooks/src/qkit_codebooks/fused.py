@@ -53,6 +53,7 @@ def _run(kernels: ModuleType, x: Tensor, *arguments: Any) -> list[Tensor]:
     gated, residual, alpha, norm, eps, *columns, specs = arguments
     layers = list(map(TrellisLayer, *columns, map(spec_of, specs)))
     rows, has_kernels = x.reshape(-1, x.shape[-1]), kernels is not reference and x.is_cuda and x.numel()
+    has_kernels = has_kernels and all(layer.spec.mixes_rows for layer in layers)
     residual = None if residual is None else residual.reshape(rows.shape)
     if has_kernels and bytesum.covers(x, layers, norm):
         y, total = bytesum.run(rows, layers, Steps.of(gated, residual, alpha, norm, eps))

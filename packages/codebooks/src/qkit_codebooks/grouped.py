@@ -257,6 +257,8 @@ def grouped_trellis_linear(
             features, and up has 1 added. With no gradient, a byte-sum code's GPU kernels do this on their way.
     """
     _check_operands(x, trellis, tlut, counts, spec, gather, top_k, gate is not None)
+    if not spec.mixes_rows:
+        raise ValueError(f"spec of stacked experts must have a transform on its outputs, got blocks={spec.blocks}")
     check_float("SU", SU, (len(trellis), spec.in_features))
     check_float("SV", SV, (len(trellis), spec.out_features))
     if bias is not None:

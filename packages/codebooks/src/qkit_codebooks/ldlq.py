@@ -1,8 +1,9 @@
 """Quantizes weight matrices: incoherence processing, a scale search, then BlockLDLQ."""
 
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,8 @@ from .two_sided import round_two_sided
 _CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 128 << 20, 2 << 30
 # A sensitivity comes from gradients, whose heavy tails make it a noisier estimate than the Hessian.
 _SENSITIVITY_DAMPING = 0.3
+# Rounding holds several float32 copies of a matrix. One with more rows than this, as a vocabulary has, goes in parts.
+_MOST_ROWS, _PART_WEIGHTS = 32768, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ class _Rounding:
         spec: MatrixSpec,
         sigma_reg: float,
         rho: float | None,
+        columns: Tensor | None = None,
     ) -> None:
         self.stored = spec
         if spec.layout == "blocks":
@@ -129,7 +133,7 @@ class _Rounding:
         self.rows = self.columns = weight.new_ones(())
         self.row_costs: Tensor | None = None
         if (given := sensitivity) is not None:
-            weight, hessian, sensitivity, self.rows, self.columns = balanced(weight, hessian, given)
+            weight, hessian, sensitivity, self.rows, self.columns = balanced(weight, hessian, given, columns)
             if given.dim() == 1:
                 self.row_costs = _usable_costs(given)[:, None] / self.rows[:, None].square()
         rotated, self.feedback = rotate(weight, self.u, self.v, spec), feedback_for(hessian, self.u, spec, sigma_reg)
@@ -185,6 +189,25 @@ def _round_alone(matrix: _Rounding, values: Tensor, tlut: Tensor | None, seam: i
     error, words = round_two_sided(matrix.weight, matrix.feedback, matrix.outputs, values, spec, seam)
     matrix.error = error.T
     return matrix.result(words, tlut)
+
+
+def _round_in_parts(
+    start: Callable[[slice, Tensor | None], _Rounding],
+    spec: MatrixSpec,
+    values: Tensor,
+    tlut: Tensor | None,
+    seam: int | None,
+) -> QuantizedMatrix:
+    """For the layout of blocks, whose runs of rows share nothing but the columns' scales. The first part sets those."""
+    step, columns, parts, energies = max(_PART_WEIGHTS // spec.in_features // 128, 32) * 128, None, [], []
+    for first in range(0, spec.out_features, step):
+        matrix = start(slice(first, first + step), columns)
+        parts += _round_together([matrix], values, tlut, seam)
+        columns = matrix.columns
+        energies.append(matrix.energy * matrix.peak**2)
+    error = sum(part.proxy_error * energy for part, energy in zip(parts, energies, strict=True)) / (sum(energies) or 1)
+    trellis, SV = torch.cat([part.trellis for part in parts]), torch.cat([part.SV for part in parts])
+    return replace(parts[0], spec=spec, trellis=trellis, SV=SV, proxy_error=error)
 
 
 def _check_statistics(name: str, given: Sequence[Tensor | None], weights: Tensor, *shapes: tuple[int, ...]) -> None:
@@ -252,15 +275,20 @@ def quantize_matrices(
         raise ValueError("tlut must hold a value other than zero")
     tlut = None if codebook.tlut is None else codebook.tlut.detach().to(weights.device, copy=True)
 
-    def start(i: int) -> _Rounding:
-        part = _random_signs(seed + i, spec) if signs is None else (signs[0][i], signs[1][i])
-        return _Rounding(weights[i], hessians[i], outputs[i], part, values, spec, sigma_reg, scale_override)
+    def start(i: int, rows: slice = slice(None), columns: Tensor | None = None) -> _Rounding:
+        u, v = _random_signs(seed + i, spec) if signs is None else (signs[0][i], signs[1][i])
+        costs, part = outputs[i] if outputs[i] is None else outputs[i][rows], replace(spec, out_features=len(v[rows]))
+        return _Rounding(
+            weights[i, rows], hessians[i], costs, (u, v[rows]), values, part, sigma_reg, scale_override, columns
+        )
 
     height, width = spec.padded_shape
     held = 8 * width * (height + width)  # float32: the weight and its error, the Hessian and its factor
     step = max((_CPU_BATCH_BYTES if weights.is_cpu else _GPU_BATCH_BYTES) // held, 1)
     results = []
     with torch.autocast(weights.device.type, enabled=False):
+        if layout == "blocks" and m > _MOST_ROWS and all(each is None or each.dim() == 1 for each in outputs):
+            return [_round_in_parts(functools.partial(start, i), spec, values, tlut, seam) for i in range(count)]
         for first in range(0, count, step):
             batch = [start(i) for i in range(count)[first : first + step]]
             if all(matrix.outputs.matrix is None for matrix in batch):

@@ -1,11 +1,14 @@
 """The whole layer as one operation: scale, transform, product, transform, scale."""
 
+import functools
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import reference
 from ._checks import check_float, check_same_device
 from ._ops import OPS, kernels_for
 from .matmul import check_operands, decode_matrix, outer_sum, table_gradient
@@ -13,13 +16,36 @@ from .padding import pad_layer
 from .spec import MatrixSpec, spec_of
 from .transform import sharded_hadamard
 
+_BLOCK, _HEADROOM = 64, 64  # the second keeps an output that still lacks its scale within float16
+
+
+@functools.cache
+def _with_transform(spec: MatrixSpec) -> MatrixSpec:
+    return replace(spec, blocks=(_BLOCK, spec.blocks[1]))
+
+
+def _without_transform(
+    kernels: ModuleType, x: Tensor, trellis: Tensor, tlut: Any, SU: Tensor, SV: Tensor, bias: Any, spec: MatrixSpec
+) -> Tensor:
+    """The kernels always transform their outputs. That transform is its own inverse, so a second one undoes it."""
+    mixed = kernels.trellis_linear(
+        x, trellis, tlut, SU, torch.full_like(SV, 1 / _HEADROOM), None, _with_transform(spec)
+    )
+    y = kernels.hadamard(mixed.float().reshape(-1, _BLOCK), False).view(mixed.shape).mul_(_HEADROOM * SV.float())
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
 
 def _run_linear(kernels: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
     if len(x) == 0:
         return _new_output(x, *arguments)
     spec = spec_of(arguments[-1])
     kernels = kernels_for(kernels, x.dtype, spec.in_features // spec.in_shards, spec.out_features // spec.out_shards)
-    return kernels.trellis_linear(x, *arguments[:-1], spec).contiguous()
+    run = (
+        kernels.trellis_linear
+        if spec.mixes_rows or kernels is reference
+        else functools.partial(_without_transform, kernels)
+    )
+    return run(x, *arguments[:-1], spec).contiguous()
 
 
 def _new_output(x: Tensor, *arguments: Any) -> Tensor:

@@ -48,7 +48,8 @@ class MatrixSpec:
         rcp: 0 for whole transforms, 1 if the inputs are transformed in shards, 2 if the outputs are.
         tp_rank: The number of shards (the name is QTIP's); ignored when `rcp` is 0.
         blocks: In the layout of that name, how many outputs and how many inputs one transform takes: 128 or 64.
-            (0, 0) picks 128 for a side unless 64 needs less padding.
+            A 0 picks 128 for its side unless 64 needs less padding. The outputs may also have 1, which is no transform,
+            so that `trellis_rows` can read them one by one.
     """
 
     code: Code
@@ -91,10 +92,14 @@ class MatrixSpec:
         if self.layout == "blocks":
             check_int("L in layout 'blocks'", self.code.L, 2, 16)
             check_int("rcp in layout 'blocks', which can be cut as it is,", self.rcp, 0, 0)
-            if blocks == (0, 0):
-                blocks = tuple(min(BLOCKS, key=lambda block: -size % block) for size in self.shape)
-            if len(blocks) != 2 or not all(type(block) is int and block in BLOCKS for block in blocks):
-                raise ValueError(f"blocks must be a pair, each of them 128 or 64, got {self.blocks!r}")
+            if (
+                [type(block) for block in blocks] != [int, int]
+                or blocks[0] not in (0, 1, *BLOCKS)
+                or blocks[1] not in (0, *BLOCKS)
+            ):
+                raise ValueError(f"blocks must be a pair, 128, 64 or 1 and then 128 or 64, got {self.blocks!r}")
+            usual = (min(BLOCKS, key=lambda block: -size % block) for size in self.shape)
+            blocks = tuple(given or chosen for given, chosen in zip(blocks, usual, strict=True))
         elif blocks != (0, 0):
             raise ValueError(f"blocks must be (0, 0) unless layout is 'blocks', got {self.blocks!r}")
         object.__setattr__(self, "blocks", blocks)
@@ -130,13 +135,18 @@ class MatrixSpec:
     @property
     def padded_shape(self) -> tuple[int, int]:
         """The stored matrix; the weight is its top left corner."""
-        rows, columns = self.blocks if self.layout == "blocks" else self.group
+        rows, columns = (max(self.blocks[0], min(BLOCKS)), self.blocks[1]) if self.layout == "blocks" else self.group
         return self.out_features + -self.out_features % rows, self.in_features + -self.in_features % columns
 
     @property
     def transforms_padding(self) -> bool:
         """Whether the last block of a side has padding, which its transform mixes with the features."""
         return self.layout == "blocks" and self.padded_shape != self.shape
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether its outputs have a transform."""
+        return self.blocks[0] != 1
 
     @property
     def is_tuned_bytesum(self) -> bool:

@@ -47,4 +47,6 @@ def hadamard(x: Tensor, transpose: bool = False) -> Tensor:
 
 def sharded_hadamard(x: Tensor, shards: int, transpose: bool = False) -> Tensor:
     """The transform on each of `shards` equal parts of the last axis."""
+    if shards == x.shape[-1] > 1:
+        return x
     return _hadamard(x.unflatten(-1, (shards, x.shape[-1] // shards)), transpose).flatten(-2)
