@@ -1,24 +1,20 @@
-"""`--effort best`, fractional bits, and jobs spread over processes."""
+"""`--effort best`, and jobs spread over processes."""
 
-import json
 import subprocess
 import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from qkit_modules import QkitConfig, TrellisFormat, load, quantize_model
 from qkit_modules.evaluation.perplexity import evaluate
 from qkit_modules.formats import trellis
-from qkit_modules.hf.swap import packed_parts, swap_in
+from qkit_modules.hf.swap import swap_in
 from qkit_modules.quantize import job
-from qkit_modules.quantize.calibration.gradients import costs_of, output_sensitivities
+from qkit_modules.quantize.calibration.gradients import output_sensitivities
 from qkit_modules.quantize.calibration.hessians import Drift
 from qkit_modules.quantize.job import Job, write_checkpoint
 from qkit_modules.quantize.passes.packer import Packer
 from qkit_modules.quantize.passes.sequential import quantize_in_order
-from qkit_modules.quantize.passes.widths import spend
 from qkit_modules.quantize.plan import plan_model
 from qkit_modules.quantize.ranks import Ranks
 from qkit_modules.quantize.recipe import Recipe
@@ -58,7 +54,7 @@ def test_each_layer_sees_the_inputs_of_the_quantized_model(monkeypatch):
     model, windows, seen, expected = tiny_model("llama"), torch.randint(256, (50, 90)), [], []
     plan, quantize = plan_model(model, Recipe(bits=2, include=("*",))), TrellisFormat.quantize
     monkeypatch.setattr(TrellisFormat, "quantize", lambda f, w, h, seed: seen.append(h) or quantize(f, w, h, seed))
-    blocks = quantize_in_order(Packer(model, plan, 0, Ranks()), windows, {}, lambda place: {}, silent)
+    blocks = quantize_in_order(Packer(model, plan, 0, Ranks(), {}), windows, {}, lambda place: {}, silent)
     swap_in(model, {name: weight for _, block in blocks for name, weight in block.items()})
     for name in plan.formats:
         model.get_submodule(name).register_forward_pre_hook(lambda _, args: expected.append(args[0].flatten(0, 1)))
@@ -77,45 +73,15 @@ def test_the_correction_undoes_a_linear_drift():
     assert rel(x @ corrected.T, wanted) < 0.05 * rel(x @ weight.T, wanted)
 
 
-def test_sensitivity_and_cost_predict_the_divergence():
+def test_sensitivity_predicts_the_divergence():
     model, changed, windows = tiny_model("llama"), tiny_model("llama"), torch.randint(256, (40, 64))
     layer, other = (each.model.layers[1].mlp.down_proj for each in (model, changed))
     other.weight.data += 0.01 * torch.randn_like(other.weight)
     measured, inputs = evaluate(changed, model, list(windows), silent).kl, []
-    assert costs_of(model, {layer: other}, windows, 0, silent)[layer] == pytest.approx(measured, rel=0.15)
     layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0].detach()))
     g = output_sensitivities(model, [layer], windows, 0, silent)[layer] / windows.numel()
     errors = torch.cat(inputs) @ (other.weight - layer.weight).detach().T
     assert ((errors @ g) * errors).sum(1).mean().item() / 2 == pytest.approx(measured, rel=0.25)
-
-
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(st.floats(1.01, 7.99), st.integers(4, 40), st.randoms(use_true_random=True))
-def test_a_budget_is_met_and_goes_to_the_layers_that_need_it(bits, blocks, random):
-    sizes = {f"{i}.{j}": size for i in range(blocks) for j, size in enumerate((3, 1, 1, 3, 8, 8, 8))}
-    costs = {name: 10 ** random.uniform(-3, 1) for name in sizes}
-    widths = spend(bits, range(1, 9), sizes, costs)
-    assert sum(widths[name] * size for name, size in sizes.items()) / sum(sizes.values()) == pytest.approx(bits, 0.01)
-    for size in (1, 3, 8):
-        by_cost = [widths[name] for name in sorted(sizes, key=costs.get) if sizes[name] == size]
-        assert by_cost == sorted(by_cost)
-
-
-def test_fractional_bits_go_where_they_matter(qkit, tmp_path, text):
-    source = save_tiny("mixtral", tmp_path / "source")
-    model = load(source)
-    for module in (model.model.layers[0].self_attn.o_proj, model.model.layers[1].self_attn.o_proj):
-        module.weight.data *= 4 if module is model.model.layers[0].self_attn.o_proj else 1 / 16
-    model.save_pretrained(source)
-    options = "--calibration", text, "--effort", "fast"
-    report = qkit("quantize", source, "-o", tmp_path / "out", "--bits", 2.75, *options).out
-    parts = packed_parts(load(tmp_path / "out"))
-    formats = {name: module.parts[part].format for name, (module, part) in parts.items()}
-    layers = json.loads((tmp_path / "out/qkit_report.json").read_text())["layers"]
-    bits = sum(formats[name].spec.code.K * layer["weights"] for name, layer in layers.items())
-    assert (mean := bits / sum(layer["weights"] for layer in layers.values())) == pytest.approx(2.75, rel=0.01)
-    assert f"a mean of {mean:.3f} bits" in report
-    assert [formats[f"model.layers.{i}.self_attn.v_proj"].spec.code.K for i in range(2)] == [4, 2]
 
 
 def best_job(source, output, text, device, **settings):
@@ -139,12 +105,12 @@ def test_a_job_stopped_in_any_stage_gives_the_same_bytes(text, tmp_path, device)
     assert weights(tmp_path / "out") == weights(tmp_path / "unbroken")
 
 
-def test_what_needs_the_whole_model_is_left_out_or_refused(qkit, llama, text, tmp_path, monkeypatch):
+def test_what_needs_the_whole_model_is_left_out(qkit, llama, text, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "fits", lambda size, device: False)
     arguments = "quantize", llama, "-o", tmp_path, "--effort", "best", "--calibration", text
-    with pytest.raises(SystemExit, match="give whole --bits"):
-        qkit(*arguments, "--bits", 2.5)
-    assert "both need the whole model in memory" in qkit(*arguments).out
+    report = qkit(*arguments, "--bits", 2.5).out
+    assert "both need the whole model in memory" in report
+    assert "a mean of 2.4" in report or "a mean of 2.500" in report
 
 
 RANK = """

@@ -10,8 +10,10 @@ from qkit_modules.quantize.calibration import tokens as calibration
 from qkit_modules.quantize.calibration.hessians import ExpertHessians
 from qkit_modules.quantize.calibration.lockstep import blocks_in_turn
 from qkit_modules.quantize.job import Job, write_checkpoint
+from qkit_modules.quantize.passes.packer import Packer
 from qkit_modules.quantize.passes.rounding import quantize_blocks
 from qkit_modules.quantize.plan import plan_model
+from qkit_modules.quantize.ranks import Ranks
 from qkit_modules.quantize.recipe import Recipe
 from tiny import ARCHITECTURES, rel, save_tiny, tiny_model, tiny_tokenizer, with_decoded_weights
 from torch import nn
@@ -79,7 +81,7 @@ def test_hessians_are_those_of_the_whole_original_model(kind, monkeypatch):
         return quantize(form, weight, hessian, seed)
 
     monkeypatch.setattr(TrellisFormat, "quantize", watch)
-    results = [name for _, block in quantize_blocks(model, plan, windows, 0) for name in block]
+    results = [name for _, block in quantize_blocks(Packer(model, plan, 0, Ranks(), {}), windows) for name in block]
     assert results == list(plan.formats)
     for name in results:
         assert rel(seen[model.get_submodule(name).weight.data_ptr()], expected[name]) <= 1e-5

@@ -120,6 +120,11 @@ class WeightFormat(ABC):
         """For a format that can use what errors in the outputs cost: the mean of g gᵀ there, or its diagonal."""
         return self.quantize(weight, hessian, seed)
 
+    @property
+    def weighs_outputs(self) -> bool:
+        """Whether it can use the diagonal of a sensitivity at no cost in time, so that jobs give it at every effort."""
+        return False
+
     @abstractmethod
     def stored(self) -> dict[str, Tensor]:
         """The format's tensors on the meta device. A float tensor that is not `frozen` may have any float dtype."""
@@ -170,6 +175,12 @@ class WeightFormat(ABC):
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
         """Packs [experts, out, in]."""
         raise NotImplementedError(f"{type(self).__name__} cannot hold experts")
+
+    def quantize_stack_weighted(
+        self, sensitivities: Tensor, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0
+    ) -> QuantizedWeight:
+        """With the diagonal of each expert's sensitivity, [experts, out]."""
+        return self.quantize_stack(weights, hessians, seed)
 
     def stored_stack(self, experts: int) -> dict[str, Tensor]:
         raise NotImplementedError(f"{type(self).__name__} cannot hold experts")

@@ -33,6 +33,9 @@ CODES = {bits: (_L, 2 if bits <= 4 else 1, "lattice") for bits in range(1, 9)}
 _TABLE_BITS = 9
 # A short trellis forgets its past quickly: a first pass of 64 weights costs it under 0.5% in error.
 _SHORT_L, _SHORT_SEAM = 12, 64
+# A Hessian's small directions are mostly an accident of the calibration text. On held-out text, this much damping did
+# 1 to 8% better than the usual 0.01. The other layouts keep that, and so their bytes.
+_DAMPING = 0.15
 _PER_EXPERT = "weight", "SU", "SV"  # what each expert of a stack has; the table is shared
 
 
@@ -78,6 +81,10 @@ class TrellisFormat(WeightFormat):
             return cls(MatrixSpec(Code(lengths[effort], int(bits), V, code, 0), *shape, "blocks"))
         return cls(MatrixSpec(Code(lengths[effort], int(bits), V, mode, _TABLE_BITS), *shape))
 
+    @property
+    def weighs_outputs(self) -> bool:
+        return self.spec.layout == "blocks"
+
     def quantize(self, weight: Tensor, hessian: Tensor | None, seed: int = 0) -> QuantizedWeight:
         return self.quantize_weighted(None, weight, hessian, seed)
 
@@ -88,7 +95,12 @@ class TrellisFormat(WeightFormat):
         return QuantizedWeight(type(self)(result.spec), _tensors(result), result.proxy_error, result.note)
 
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
-        results = quantize_matrices(weights, hessians, **self._search(seed))
+        return self.quantize_stack_weighted(None, weights, hessians, seed)
+
+    def quantize_stack_weighted(
+        self, sensitivities: Any, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0
+    ) -> QuantizedWeight:
+        results = quantize_matrices(weights, hessians, sensitivities=sensitivities, **self._search(seed))
         tensors = _tensors(results[0])
         tensors |= {key: torch.stack([_tensors(each)[key] for each in results]) for key in _PER_EXPERT}
         notes = Counter(each.note for each in results if each.note)
@@ -104,6 +116,7 @@ class TrellisFormat(WeightFormat):
             ),
             "seam": _SHORT_SEAM if code.L <= _SHORT_L else None,
             "seed": seed,
+            **({"sigma_reg": _DAMPING} if spec.layout == "blocks" else {}),
             **{key: getattr(spec, key) for key in ("layout", "td_x", "td_y", "rcp", "tp_rank", "blocks")},
         }
 

@@ -93,13 +93,14 @@ def _settings(
     job: Job, recipe: Recipe, plan: Plan, budget: int, tokens: Calibration | None, device: torch.device
 ) -> dict[str, Any]:
     """All that decides the result, but the source. Defaults are filled in, so that naming one makes no other job."""
-    layers = [(name, format.name, format.to_dict(), plan.budgets.get(name)) for name, format in plan.formats.items()]
+    layers = [(name, format.name, format.to_dict()) for name, format in plan.formats.items()]
+    choices = [(name, list(choice.widths), choice.mean) for name, choice in plan.choices.items()]
     settings: dict[str, Any] = {"format": recipe.format, "bits": recipe.bits or format_named(recipe.format).usual_bits}
     if plan.calibrates:
         text = None if tokens is None else digest(tokens.used.tolist())
         settings |= {"effort": recipe.effort, "calibration-tokens": budget, "the calibration text": text}
     settings |= {
-        "the choice of layers": digest(layers, plan.budgets and recipe.layers),
+        "the choice of layers": digest(layers, choices),
         "seed": job.seed,
         "device": device.type,
     }
@@ -113,16 +114,11 @@ def _sampled(stream: Stream, store: Store, *arguments: Any) -> Calibration:
     return Calibration(**store.get("tokens")[0])
 
 
-def _check_room(job: Job, plan: Plan, stream: Stream, fits_twice: bool) -> None:
-    too_much = f"model {job.model!r} takes {stream.size / 1e9:.1f} GB, too much to"
+def _check_room(job: Job, plan: Plan, stream: Stream) -> None:
     if plan.calibrates and job.calibration is None and not fits(stream.size, stream.device):
         raise ValueError(
-            f"{too_much} sample its own calibration text on {stream.device}: give a text file with --calibration"
-        )
-    if plan.budgets and not fits_twice:
-        raise ValueError(
-            f"{too_much} measure on {stream.device} where fractional bits are best spent: give whole --bits, or a "
-            "--recipe with each layer's"
+            f"model {job.model!r} takes {stream.size / 1e9:.1f} GB, too much to sample its own calibration text on "
+            f"{stream.device}: give a text file with --calibration"
         )
 
 
@@ -148,7 +144,7 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
         tokens = calibration.from_file(model, job.calibration, source.tokenizer, budget, context)
     plan = plan_model(model, recipe)
     fits_twice = fits(2 * stream.size, device)
-    _check_room(job, plan, stream, fits_twice)
+    _check_room(job, plan, stream)
 
     ranks = join_ranks(device)
     identities = ranks.gather(source.identity())

@@ -1,6 +1,7 @@
 """Decides which of a model's layers can be packed, by looking and by a trial run, and in which format."""
 
 import contextlib
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +19,7 @@ from ..formats import WeightFormat
 from ..generation.sampling import continue_tokens
 from ..hf.experts import dense_stack, is_experts, is_packable, stack_names
 from ..hf.structure import decoder_blocks, dense_weight, is_causal, is_linear, run_briefly
-from ..quantize.recipe import Recipe
+from ..quantize.recipe import Choice, Recipe
 
 
 def _stacks(module: nn.Module) -> list[Tensor]:
@@ -106,7 +107,7 @@ class Plan:
         blocks: The decoder blocks, and the output head if it is quantized.
         inputs: For a linear layer, the first of those that read the same tensor.
         sizes: The number of weights in each of `formats`.
-        budgets: The fractional bits of those that have them; their format is at first that of the width below.
+        choices: For those whose width is yet to be chosen. Until then their format only stands in.
         ignored: By each pattern that asks in vain for layers to be quantized, the reason.
     """
 
@@ -115,12 +116,24 @@ class Plan:
     blocks: list[nn.Module]
     inputs: dict[nn.Module, nn.Module]
     sizes: dict[str, int] = field(default_factory=dict)
-    budgets: dict[str, float] = field(default_factory=dict)
+    choices: dict[str, Choice] = field(default_factory=dict)
     ignored: dict[str, str] = field(default_factory=dict)
 
     @property
     def calibrates(self) -> bool:
         return any(format.calibrates for format in self.formats.values())
+
+    def bytes_by_width(self, name: str) -> dict[int, int]:
+        """For one of `choices`."""
+        choice, shape = self.choices[name], self.formats[name].shape
+        return {width: stored_bytes(choice.format(shape, width), self.sizes[name]) for width in choice.widths}
+
+
+def stored_bytes(format: WeightFormat, weights: int) -> int:
+    """Of a matrix, or of a stack with that many weights in all."""
+    experts = weights // math.prod(format.shape)
+    tensors = format.stored_stack(experts) if experts > 1 else format.stored()
+    return sum(tensor.nbytes for tensor in (tensors | format.constants()).values())
 
 
 _BY_RECIPE = "left out by --include, --exclude or the recipe"
@@ -144,7 +157,7 @@ def _plan_experts(owner: str, module: Any, recipe: Recipe) -> dict[str, WeightFo
     return formats
 
 
-def plan_model(model: Any, recipe: Recipe) -> Plan:
+def plan_model(model: Any, recipe: Recipe, sized: bool = False) -> Plan:
     blocks, head = decoder_blocks(model), model.get_output_embeddings()
     inside = {module for block in blocks for module in block.modules()}
     layers = {name: m for name, m in model.named_modules() if is_linear(m) and (m in inside or m is head)}
@@ -192,7 +205,7 @@ def plan_model(model: Any, recipe: Recipe) -> Plan:
             else:
                 plan.formats.update(decided)
                 plan.sizes[name.removesuffix(".weight")] = parameter.numel()
-    plan.budgets.update({name: bits for name in plan.formats if (bits := recipe.budget_for(name))})
+    plan.choices.update({name: choice for name in plan.formats if (choice := recipe.choice_for(name, sized))})
     recipe.check_names([*plan.formats, *plan.dense])
     if not plan.formats:
         raise ValueError(f"model has no layer that can be quantized ({'; '.join(dict.fromkeys(plan.dense.values()))})")

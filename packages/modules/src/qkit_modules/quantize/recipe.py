@@ -1,11 +1,13 @@
 """Which format each layer gets."""
 
+import functools
+import math
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..formats import WeightFormat, format_named
 from ..hf.text import read_text
@@ -42,6 +44,23 @@ def _checked(kind: type, data: Any, what: str) -> dict[str, Any]:
 def _codes(kind: type[WeightFormat]) -> Sequence[str]:
     """They are not inherited, since a subclass may have a `plan` of its own."""
     return vars(kind).get("codes", ())
+
+
+class Choice(NamedTuple):
+    """The widths that a layer may get, once their effect has been measured.
+
+    Attributes:
+        format: From a shape and a width.
+        mean: The fractional bits that it shares with other layers; None if a size decides.
+    """
+
+    widths: Sequence[int]
+    format: Callable[[tuple[int, int], int], WeightFormat]
+    mean: float | None
+
+    @property
+    def tried(self) -> int:
+        return self.widths[(len(self.widths) - 1) // 2]
 
 
 @dataclass(frozen=True)
@@ -94,16 +113,14 @@ class Recipe:
             raise ValueError(f"bits must be from {min(kind.widths)} to {max(kind.widths)}, got {bits:g}")
         return kind, bits
 
-    def _plan(
-        self, rule: Rule, shape: tuple[int, int], width: int | None = None, quickly: bool = False
-    ) -> WeightFormat:
+    def _plan(self, rule: Rule, shape: tuple[int, int], width: int | None = None) -> WeightFormat:
         kind, bits = self._choice(rule)
         bits, effort = (
             (width or int(bits)) if kind.widths else bits,
             self.effort if rule.effort is None else rule.effort,
         )
         codes = [code for code in (rule.code, self.code, *_codes(kind)) if code is not None and _codes(kind)]
-        return kind.plan(shape, bits, "fast" if quickly else effort, *codes[:1])
+        return kind.plan(shape, bits, effort, *codes[:1])
 
     def _rule(self, name: str) -> Rule | None:
         return next((rule for rule in reversed(self.layers) if _matches(name, rule.match)), None)
@@ -118,13 +135,18 @@ class Recipe:
             return None
         return self._plan(rule, shape)
 
-    def budget_for(self, name: str) -> float | None:
-        """Its bits, if they are a fraction: the mean of all the layers that have that one."""
-        kind, bits = self._choice(self._rule(name) or Rule(()))
-        return bits if kind.widths and bits % 1 else None
+    def choice_for(self, name: str, sized: bool) -> Choice | None:
+        """None if its width is settled. With a size to fill, only a rule's own bits settle it.
 
-    def at_width(self, name: str, shape: tuple[int, int], width: int, quickly: bool = False) -> WeightFormat:
-        return self._plan(self._rule(name) or Rule(()), shape, width, quickly)
+        Fractional bits allow one bit less or more than the two widths round them. They go below 2 only if the fraction
+        does, since 1-bit codes are far worse and no faster.
+        """
+        kind, bits = self._choice(rule := self._rule(name) or Rule(()))
+        at_width = functools.partial(self._plan, rule)
+        if kind.widths and bits % 1:
+            least, most = math.floor(bits) - (bits >= 3), math.ceil(bits) + 1
+            return Choice([width for width in kind.widths if least <= width <= most], at_width, bits)
+        return Choice(kind.widths, at_width, None) if sized and kind.widths and rule.bits is None else None
 
     def fruitless(self, packed: Iterable[str], refused: Iterable[str]) -> Iterator[tuple[str, str]]:
         """Each pattern that asks for layers and gets none, with one of those `refused` that it matches."""

@@ -6,8 +6,9 @@ at a time, so the order of all arithmetic is fixed.
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -75,6 +76,18 @@ class Batch(threading.Thread):
 def batches_of(windows: Tensor, device: torch.device) -> list[Tensor]:
     tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
     return list(windows.to(device).split(max(tokens // windows.shape[1], 1)))
+
+
+@contextlib.contextmanager
+def diverted(module: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile the module's `forward` is `function`, which gets the module and its own `forward` first."""
+    done = vars(module).get("forward")  # accelerate puts one there
+    vars(module)["forward"] = functools.partial(function, module, module.forward)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update({"forward": done} if done else {})
 
 
 def pause(block: nn.Module, *_: Any) -> None:

@@ -47,6 +47,12 @@ class Calibration:
     held_out: Tensor
 
 
+def some_of(windows: Tensor, tokens: int) -> Tensor:
+    """About that many tokens, in windows that are evenly spread."""
+    count = min(max(tokens // windows.shape[1], 1), len(windows))
+    return windows[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)]
+
+
 def _opening(tokenizer: Any) -> list[int]:
     """The token that this tokenizer puts before every text, if any: some models go astray without it."""
     first = tokenizer("a")["input_ids"][:1]

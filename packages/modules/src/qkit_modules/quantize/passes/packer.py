@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...formats import QuantizedWeight
@@ -16,6 +17,8 @@ from ..plan import Plan
 from ..ranks import Ranks, Task
 
 _UNREACHED = "no calibration token reached it; quantized without a Hessian"
+
+_COST_DAMPING = 0.3  # gradients have heavy tails, so an output's cost on new text is nearer to the mean
 
 
 def layers_of(model: Any, plan: Plan) -> dict[Any, list[str]]:
@@ -35,8 +38,8 @@ def stand_in(module: Any, names: list[str], packed: Mapping[str, QuantizedWeight
 
 
 class Packer:
-    def __init__(self, model: Any, plan: Plan, seed: int, ranks: Ranks) -> None:
-        self.model, self.plan, self.seed, self.ranks = model, plan, seed, ranks
+    def __init__(self, model: Any, plan: Plan, seed: int, ranks: Ranks, costs: Mapping[str, Tensor]) -> None:
+        self.model, self.plan, self.seed, self.ranks, self.costs = model, plan, seed, ranks, costs
         self.names = layers_of(model, plan)
 
     def layers(self, block: nn.Module) -> list[Any]:
@@ -53,10 +56,20 @@ class Packer:
 
         return Task(weight.numel(), run)
 
+    def row_costs(self, name: str) -> Tensor:
+        """What an error in each output costs: nothing, if no gradient came by."""
+        costs = self.costs.get(name, torch.zeros(1, device=self.model.device))
+        return costs + _COST_DAMPING * costs.mean(-1, keepdim=True)
+
+    def diagonal(self, name: str) -> Tensor | None:
+        """The layer's sensitivity, if its format has a use for the measured costs."""
+        return self.row_costs(name) if name in self.costs and self.plan.formats[name].weighs_outputs else None
+
     def linear(
         self, module: nn.Module, weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None = None
     ) -> dict[str, Task]:
         format = self.plan.formats[name := self.names[module][0]]
+        sensitivity = self.diagonal(name) if sensitivity is None else sensitivity
         quantize = format.quantize if sensitivity is None else functools.partial(format.quantize_weighted, sensitivity)
         quantize = functools.partial(quantize, weight.detach(), hessian)
         return {name: self._task(name, weight, quantize, _UNREACHED if hessian is None else None)}
@@ -64,8 +77,11 @@ class Packer:
     def experts(self, module: nn.Module, statistics: ExpertHessians | None) -> dict[str, Task]:
         (hessians, note), tasks = (statistics or ExpertHessians(module)).take(), {}
         for name, stack, statistic in zip(self.names[module], stack_names(module), hessians, strict=True):
-            weights = dense_stack(module, stack).detach()
-            quantize = functools.partial(self.plan.formats[name].quantize_stack, weights, statistic)
+            weights, format, costs = dense_stack(module, stack).detach(), self.plan.formats[name], self.diagonal(name)
+            quantize = (
+                format.quantize_stack if costs is None else functools.partial(format.quantize_stack_weighted, costs)
+            )
+            quantize = functools.partial(quantize, weights, statistic)
             tasks[name] = self._task(name, weights, quantize, note)
         return tasks
 

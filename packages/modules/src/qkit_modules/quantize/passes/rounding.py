@@ -12,8 +12,7 @@ from ...hf.experts import is_experts
 from ...hf.structure import dense_weight
 from ..calibration.hessians import ExpertHessians, LinearHessians
 from ..calibration.lockstep import batches_of, blocks_in_turn
-from ..plan import Plan
-from ..ranks import Ranks, Task
+from ..ranks import Task
 from .packer import Packer
 from .sensitivity import sensitivities_of
 from .sequential import quantize_in_order
@@ -21,13 +20,10 @@ from .state import Run
 
 
 def quantize_blocks(
-    model: Any,
-    plan: Plan,
+    packer: Packer,
     windows: Tensor | None,
-    seed: int,
     finished: Collection[int] = (),
     load: Callable[[nn.Module], None] = lambda block: None,
-    ranks: Ranks | None = None,
 ) -> Generator[tuple[int, Mapping[str, QuantizedWeight]]]:
     """Yields the place of each of `plan.blocks` that is not `finished`, with its packed layers by name.
 
@@ -37,11 +33,7 @@ def quantize_blocks(
         windows: Tokens to calibrate on, [count, length]; None if no format needs them.
         load: Called before a block's weights are read.
     """
-    packer, linear, experts = (
-        Packer(model, plan, seed, ranks or Ranks()),
-        LinearHessians(),
-        dict[nn.Module, ExpertHessians](),
-    )
+    model, plan, linear, experts = packer.model, packer.plan, LinearHessians(), dict[nn.Module, ExpertHessians]()
     waiting = {block: place for place, block in enumerate(plan.blocks) if place not in finished}
     watched = [module for block in waiting for module in packer.layers(block) if packer.calibrates(module)]
 
@@ -77,13 +69,13 @@ def round_blocks(run: Run) -> None:
     run.progress("Quantizing blocks", len(finished), len(run.places))
     if len(finished) == len(run.places):
         return
+    packer = Packer(run.model, run.plan, run.seed, run.ranks, run.costs)
     if run.is_best:
-        packer = Packer(run.model, run.plan, run.seed, run.ranks)
         blocks: Any = quantize_in_order(
             packer, run.windows, finished, functools.partial(sensitivities_of, run), run.load
         )
     else:
-        blocks = quantize_blocks(run.model, run.plan, run.windows, run.seed, finished, run.load, run.ranks)
+        blocks = quantize_blocks(packer, run.windows, finished, run.load)
     with contextlib.closing(blocks):
         for done, (place, packed) in enumerate(blocks, len(finished) + 1):
             run.keep_block(place, packed)

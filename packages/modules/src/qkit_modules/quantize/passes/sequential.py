@@ -17,7 +17,7 @@ from ...formats import QuantizedWeight
 from ...hf.experts import is_experts
 from ...hf.structure import dense_weight
 from ..calibration.hessians import Drift, ExpertHessians
-from ..calibration.lockstep import Batch, batches_of, pause, started
+from ..calibration.lockstep import Batch, batches_of, diverted, pause, started
 from ..ranks import Task
 from .packer import Packer, stand_in
 
@@ -30,22 +30,12 @@ class _Twins:
     def __init__(self, packer: Packer, cleanup: contextlib.ExitStack, windows: Tensor) -> None:
         self.packer, self.stand_ins, self.waiting = packer, dict[nn.Module, nn.Module](), set(packer.names)
         for module in packer.names:
-            cleanup.enter_context(self._diverted(module))
+            cleanup.enter_context(diverted(module, self._forward))
         for block in packer.plan.blocks:
             if block not in packer.names:
                 cleanup.enter_context(block.register_forward_hook(pause))
         batches = batches_of(windows, packer.model.device)
         self.originals, self.followers = (cleanup.enter_context(started(packer.model, batches)) for _ in range(2))
-
-    @contextlib.contextmanager
-    def _diverted(self, module: nn.Module) -> Iterator[None]:
-        done = vars(module).get("forward")  # accelerate puts one there
-        vars(module)["forward"] = functools.partial(self._forward, module, module.forward)
-        try:
-            yield
-        finally:
-            del vars(module)["forward"]
-            vars(module).update({"forward": done} if done else {})
 
     def _forward(self, module: nn.Module, dense: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batch = threading.current_thread()

@@ -41,6 +41,8 @@ class Run:
         windows: Tokens to calibrate on, [count, length]; None if no format needs them.
         stream: What brings the model's blocks from disk; None if they are all in memory.
         fits_twice: Whether there is room for the whole model, with its packed layers and a backward pass.
+        room: The bytes that a size leaves for the layers whose width it decides.
+        costs: By each layer's name, what `output_costs` measured.
         remarks: What the optional passes did, by a label for each.
     """
 
@@ -54,6 +56,8 @@ class Run:
     stream: Stream | None = None
     ranks: Ranks = dataclasses.field(default_factory=Ranks)
     fits_twice: bool = True
+    room: int = 0
+    costs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     remarks: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
