@@ -24,7 +24,6 @@ from qkit_modules import (
     TrellisFormat,
     TrellisLinear,
 )
-from qkit_modules.checkpoints.description import describe
 from qkit_modules.distributed import ColwiseParallel, ExpertParallel, RowwiseParallel, parallelize
 from qkit_modules.hf.experts import dense_stack, is_experts, stack_names
 from qkit_modules.hf.swap import swap_in
@@ -100,7 +99,7 @@ def packed_model(kind, forms, **changes):
                 form = form.split("inputs" if name.endswith(("o_proj", "down_proj")) else "outputs", 2).whole
             packed[name] = form.quantize(module.weight, None)
     swap_in(model, packed)
-    return mark_quantized(model, describe({name: weight.format for name, weight in packed.items()})).to(DEVICE)
+    return mark_quantized(model).to(DEVICE)
 
 
 def with_lora(model, targets="all-linear"):

@@ -6,6 +6,7 @@ import torch
 from qkit_modules.hf.experts import dense_stack
 from qkit_modules.hf.structure import dense_weight
 from qkit_modules.hf.swap import packed_parts
+from qkit_modules.layers import has_tied_head
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -81,7 +82,7 @@ def with_decoded_weights(dense, packed):
     with torch.no_grad():
         for name, (module, part) in packed_parts(packed).items():
             owner = dense.get_submodule(name.rpartition(".")[0] if part else name)
-            if owner is dense.get_output_embeddings():
+            if owner in (dense.get_output_embeddings(), dense.get_input_embeddings()) and not has_tied_head(packed):
                 owner.weight = torch.nn.Parameter(owner.weight.clone())
             target = dense_stack(owner, part) if part else dense_weight(owner)
             target.copy_(module.parts[part].format.dequantize(module.tensors(part)))

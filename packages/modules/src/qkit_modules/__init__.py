@@ -20,7 +20,16 @@ from .formats.int8 import Int8Format
 from .formats.mxfp4 import MXFP4Format
 from .formats.trellis import TrellisFormat
 from .integrations import data_parallel  # noqa: F401 (it patches torch's wrappers)
-from .layers import Experts, Linear4bit, Linear8bitLt, MoE, MXFP4Linear, QuantizedLinear, TrellisLinear
+from .layers import (
+    Experts,
+    Linear4bit,
+    Linear8bitLt,
+    MoE,
+    MXFP4Linear,
+    QuantizedEmbedding,
+    QuantizedLinear,
+    TrellisLinear,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -42,6 +51,7 @@ __all__ = [
     "MoE",
     "NF4Format",
     "QkitConfig",
+    "QuantizedEmbedding",
     "QuantizedLinear",
     "QuantizedWeight",
     "Rows",
@@ -61,6 +71,7 @@ _NEED_TRANSFORMERS = {
 _on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.integrations.transformers.quantizer")
 _on_import.follow("transformers.modeling_utils", with_module=f"{__name__}.integrations.transformers.patches")
 _on_import.follow("accelerate.hooks", with_module=f"{__name__}.integrations.accelerate")
+_on_import.follow("trl.trainer.utils", with_module=f"{__name__}.integrations.trl")
 _on_import.follow("peft", with_module=f"{__name__}.integrations.peft.patches")
 
 

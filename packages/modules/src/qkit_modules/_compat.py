@@ -13,7 +13,13 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from typing import Any
 
-TESTED = {"transformers": "5.17 to 5.27", "peft": "0.22", "accelerate": "1.15 and 1.16", "torch": "2.11 to 2.16"}
+TESTED = {
+    "transformers": "5.17 to 5.27",
+    "peft": "0.22",
+    "accelerate": "1.15 and 1.16",
+    "torch": "2.11 to 2.16",
+    "trl": "1.20",
+}
 OLDEST_PEFT = 0, 22
 
 
@@ -53,6 +59,10 @@ PEFT_ALL_LINEAR = "peft.tuners.tuners_utils:_maybe_include_all_linear_layers"
 # These count parameters, and packed weights are buffers.
 PEFT_COUNTS = [f"peft:{kind}.get_nb_trainable_parameters" for kind in ("PeftModel", "PeftMixedModel")]
 TRANSFORMERS_COUNT = "transformers.modeling_utils:ModuleUtilsMixin.num_parameters"
+# These need dense embeddings, or a dense head.
+RESIZE = "transformers.modeling_utils:PreTrainedModel.resize_token_embeddings"
+PEFT_ADD_ADAPTER = "peft:PeftModel.add_adapter"
+TRL_FUSED_HEAD = "trl.trainer.utils:add_fused_lm_head"
 # These take buffers for small things, which they keep on the GPU or send at every step.
 ACCELERATE_HOOK = "accelerate.hooks:AlignDevicesHook.init_hook"
 DDP_START = "torch.nn.parallel:DistributedDataParallel.__init__"
@@ -113,6 +123,11 @@ def copy_device_hook(old: Any, new: Any) -> None:
     if hook := getattr(old, "_hf_hook", None):
         options = {key: getattr(hook, key) for key in ("execution_device", "offload", "io_same_device", "skip_keys")}
         part("accelerate.hooks:add_hook_to_module")(new, part("accelerate.hooks:AlignDevicesHook")(**options))
+
+
+def copy_forward_hooks(old: Any, new: Any) -> None:
+    """The very tables, so that the hooks' handles can still remove them."""
+    vars(new).update({key: value for key, value in vars(old).items() if key.startswith("_forward_")})
 
 
 @contextlib.contextmanager

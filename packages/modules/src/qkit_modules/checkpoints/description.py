@@ -8,15 +8,23 @@ from ..formats import WeightFormat, format_named
 METHOD, VERSION = "qkit", 3
 
 
-def describe(formats: Mapping[str, WeightFormat]) -> dict[str, Any]:
-    """The `quantization_config` of a model with these quantized layers."""
+def describe(formats: Mapping[str, WeightFormat], tied_head: bool = False) -> dict[str, Any]:
+    """The `quantization_config` of a model with these quantized layers, whose head may be its packed embeddings."""
     groups: dict[WeightFormat, list[str]] = {}
     for name, format in formats.items():
         groups.setdefault(format, []).append(name)
     listed = [
         {"format": format.name, "settings": format.to_dict(), "layers": names} for format, names in groups.items()
     ]
-    return {"quant_method": METHOD, "format_version": VERSION, "groups": listed}
+    return {"quant_method": METHOD, "format_version": VERSION, "groups": listed} | (
+        {"tied_head": True} if tied_head else {}
+    )
+
+
+def ties_head(description: Mapping[str, Any]) -> bool:
+    if not isinstance(tied := description.get("tied_head", False), bool):
+        raise ValueError(f"tied_head must be true or false, got {tied!r}")
+    return tied
 
 
 def formats_in(description: Mapping[str, Any]) -> dict[str, WeightFormat]:

@@ -24,8 +24,9 @@ from ..hf.folder import (
     weight_files,
 )
 from ..hf.structure import is_linear
-from ..hf.swap import packed_formats, packed_parts
+from ..hf.swap import packed_formats, packed_parts, set_tied
 from ..hf.tensor_files import TensorFiles, write_weights
+from ..layers import has_tied_head
 from . import destination, writing
 from .loading import open_model
 
@@ -39,6 +40,8 @@ class _Export:
         self.opened = open_model(folder, config, None, trust_remote_code, self.files)
         self.parts, self.dtype = packed_parts(self.opened.model), self.opened.model.dtype
         self.formats: dict[str, Any] = packed_formats(self.opened.model)
+        if has_tied_head(self.opened.model):
+            set_tied(self.opened.model, True)
         with torch.device("meta"):
             config = copy.deepcopy(self.opened.model.config)
             self.dense_model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)

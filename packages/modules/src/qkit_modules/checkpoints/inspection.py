@@ -1,12 +1,13 @@
 """What a model's matrices are stored as."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..hf.folder import read_config, weight_files
 from ..hf.swap import packed_parts
 from ..hf.tensor_files import TensorFiles
+from ..layers import TiedHead
 from .loading import open_model
 from .report import contents, read_report, verify_files
 
@@ -44,6 +45,10 @@ def inspect_model(folder: Path, trust_remote_code: bool) -> dict[str, Layer]:
         elif key not in opened.packed and sum(size > 1 for size in tensor.shape) > 1 and not key.endswith("bias"):
             kind, note = str(tensor.dtype).removeprefix("torch."), None if key == source else f"tied to {source}"
             layers[name] = Layer(list(tensor.shape), kind, 8.0 * tensor.itemsize, None, note or reasons.get(name))
+    for name, module in opened.model.named_modules():
+        if isinstance(module, TiedHead):
+            table = next(key for key, (owner, _) in parts.items() if owner is module.table)
+            layers[name] = replace(layers[table], note=f"tied to {table}")
     return layers
 
 

@@ -25,7 +25,7 @@ from ..hf.stored import Stored, check_not_quantized
 from ..hf.swap import state_of, swap_in_empty
 from ..hf.tensor_files import DamagedError, TensorFiles
 from .adoption import under_model_names
-from .description import METHOD, formats_in
+from .description import METHOD, formats_in, ties_head
 from .foreign.format_hooks import read_layers
 
 
@@ -115,7 +115,7 @@ def open_model(
     with _refusing(folder, config):
         description = getattr(config, "quantization_config", None) or {}
         if ours := description.get("quant_method") == METHOD:
-            swap_in_empty(model, formats_in(description))
+            swap_in_empty(model, formats_in(description), ties_head(description))
         elif not is_quantized(config):
             check_not_quantized(files.shapes, model.state_dict())
         tensors = _adopt(model, files.mapped()) if is_quantized(config) and not ours else files

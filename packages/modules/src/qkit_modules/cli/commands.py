@@ -122,6 +122,13 @@ def quantize(
     code: Annotated[
         str | None, typer.Option(help="The trellis code: bytesum or lattice.", show_default="bytesum")
     ] = None,
+    embedding_bits: Annotated[
+        int | None, typer.Option(help="Bits for the embeddings: 1 to 8, or 16 for dense.", show_default="as the layers")
+    ] = None,
+    head_bits: Annotated[
+        int | None,
+        typer.Option(help="Bits for the head, and embeddings tied to it.", show_default="2 above the layers"),
+    ] = None,
 ) -> None:
     """Compress a model, save it, and report how the saved one does."""
     from ..quantize.job import Job, try_checkpoint, write_checkpoint
@@ -134,6 +141,7 @@ def quantize(
     job = Job(
         model, output, format, bits, effort, calibration, calibration_tokens, own_device(_device(device)), seed,
         overwrite, trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe, tokenizer, code,
+        embedding_bits, head_bits,
     )  # fmt: skip
     with progress_display() as progress:
         written = write_checkpoint(job, progress)

@@ -7,6 +7,7 @@ FSDP2 and its checkpoints only copy float32. A 16-bit view would not do: CUDA's 
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -16,7 +17,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ..layers import PackedModule
+from ..layers import PackedModule, QuantizedEmbedding
 from .split import SplitModule
 
 _TABLE_BYTES = 1024  # a buffer of no more than this stays whole on every rank
@@ -111,5 +112,10 @@ def fully_shard(module: Any, *, mesh: DeviceMesh | None = None, **options: Any) 
             each.register_forward_hook(_no_view)
             uncast = fsdp.MixedPrecisionPolicy(reduce_dtype=policy.reduce_dtype)
             settings: dict[str, Any] = options | {"mp_policy": uncast}
+            if isinstance(each, QuantizedEmbedding):  # a tied head reads it at the other end of the model
+                settings |= {
+                    "mp_policy": replace(uncast, output_dtype=policy.param_dtype),
+                    "reshard_after_forward": False,
+                }
             fsdp.fully_shard(each, **settings)
     return fsdp.fully_shard(module, **options)

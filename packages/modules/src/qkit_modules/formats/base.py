@@ -170,6 +170,17 @@ class WeightFormat(ABC):
         """For a format whose kernels can take in a norm or a gate: a function like `fused_trellis_linear` of x."""
         return None
 
+    # For embeddings.
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether it has `rows`. Its stored "weight" then has a row for each, since libraries count tokens by that."""
+        return False
+
+    def rows(self, ids: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """W[ids] in float32, without decoding all of W."""
+        raise NotImplementedError(f"{type(self).__name__} cannot look rows up")
+
     # For experts.
 
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:

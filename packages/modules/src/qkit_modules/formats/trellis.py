@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from qkit_codebooks import (
     Code,
     Codebook,
@@ -20,6 +22,7 @@ from qkit_codebooks import (
     quantize_matrix,
     rotated_matrix,
     trellis_linear,
+    trellis_rows,
 )
 from torch import Tensor
 
@@ -81,9 +84,27 @@ class TrellisFormat(WeightFormat):
             return cls(MatrixSpec(Code(lengths[effort], int(bits), V, code, 0), *shape, "blocks"))
         return cls(MatrixSpec(Code(lengths[effort], int(bits), V, mode, _TABLE_BITS), *shape))
 
+    @classmethod
+    def plan_table(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
+        """For embeddings: the "bytesum" code with no transform over its rows, so that each can be read alone."""
+        return cls(replace(cls.plan(shape, bits, effort, "bytesum").spec, blocks=(1, 0)))
+
+    @property
+    def looks_up(self) -> bool:
+        return not self.spec.mixes_rows
+
     @property
     def weighs_outputs(self) -> bool:
-        return self.spec.layout == "blocks"
+        return self.spec.layout == "blocks" and self.spec.mixes_rows
+
+    def words(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """`weight` in the shape that qkit-codebooks takes. A table's has those words, and zeros up to a whole row."""
+        if self.spec.mixes_rows:
+            return tensors["weight"]
+        return tensors["weight"].reshape(-1)[: math.prod(shape := self.spec.trellis_shape)].view(shape)
+
+    def rows(self, ids: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        return trellis_rows(ids, self.words(tensors), tensors["SU"], tensors["SV"], self.spec)
 
     def quantize(self, weight: Tensor, hessian: Tensor | None, seed: int = 0) -> QuantizedWeight:
         return self.quantize_weighted(None, weight, hessian, seed)
@@ -92,7 +113,11 @@ class TrellisFormat(WeightFormat):
         self, sensitivity: Tensor | None, weight: Tensor, hessian: Tensor | None, seed: int = 0
     ) -> QuantizedWeight:
         result = quantize_matrix(weight, hessian, sensitivity=sensitivity, **self._search(seed))
-        return QuantizedWeight(type(self)(result.spec), _tensors(result), result.proxy_error, result.note)
+        tensors = _tensors(result)
+        if self.looks_up:
+            words = result.trellis.flatten()
+            tensors["weight"] = F.pad(words, (0, -len(words) % len(weight))).view(len(weight), -1)
+        return QuantizedWeight(type(self)(result.spec), tensors, result.proxy_error, result.note)
 
     def quantize_stack(self, weights: Tensor, hessians: Sequence[Tensor | None], seed: int = 0) -> QuantizedWeight:
         return self.quantize_stack_weighted(None, weights, hessians, seed)
@@ -125,8 +150,11 @@ class TrellisFormat(WeightFormat):
 
     def stored(self) -> dict[str, Tensor]:
         spec = self.spec
+        shape, rows = spec.trellis_shape, spec.out_features
         tensors = {
-            "weight": torch.empty(spec.trellis_shape, dtype=torch.int16, device="meta"),
+            "weight": torch.empty(
+                (rows, -(-math.prod(shape) // rows)) if self.looks_up else shape, dtype=torch.int16, device="meta"
+            ),
             "SU": torch.empty(spec.in_features, dtype=torch.float32, device="meta"),
             "SV": torch.empty(spec.out_features, dtype=torch.float32, device="meta"),
         }
@@ -143,11 +171,13 @@ class TrellisFormat(WeightFormat):
         return {name: torch.tensor(value, dtype=torch.int64, device="cpu") for name, value in settings.items()}
 
     def matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Tensor:
-        return trellis_linear(x, tensors["weight"], tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, self.spec)
+        return trellis_linear(
+            x, self.words(tensors), tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, self.spec
+        )
 
     def fused(self, layers: Sequence[Operands]) -> Callable[..., tuple[Tensor, Tensor]] | None:
         parts = [
-            TrellisLayer(tensors["weight"], tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, format.spec)
+            TrellisLayer(format.words(tensors), tensors.get("tlut"), tensors["SU"], tensors["SV"], bias, format.spec)
             for format, tensors, bias in layers
             if isinstance(format, TrellisFormat)
         ]
@@ -176,11 +206,13 @@ class TrellisFormat(WeightFormat):
             return torch.stack(
                 [self.dequantize({**tensors, **dict(zip(_PER_EXPERT, parts, strict=True))}) for parts in each]
             )
-        rotated = rotated_matrix(tensors["weight"], tensors.get("tlut"), self.spec)
+        rotated = rotated_matrix(self.words(tensors), tensors.get("tlut"), self.spec)
         return (tensors["SV"][:, None] * rotated * tensors["SU"]).float()
 
     def split(self, axis: Axis, parts: int) -> Split:
         """A transform mixes all its features, so a side can be cut only between its blocks, or its shards."""
+        if self.looks_up:
+            raise ValueError("a table of embeddings cannot be split: leave it whole on every rank")
         spec = self.spec
         out_features, in_features = part_shape(self.shape, axis, parts, (spec.td_x, spec.td_y))
         if axis == "experts":

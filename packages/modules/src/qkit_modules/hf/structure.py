@@ -1,4 +1,4 @@
-"""Finds a model's decoder blocks and its linear layers."""
+"""Finds a model's decoder blocks, its linear layers and its embeddings."""
 
 import contextlib
 from typing import Any
@@ -17,6 +17,12 @@ def dense_weight(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
+def multiplier_of(table: Any) -> Tensor:
+    """What an embedding multiplies its rows by, as Gemma's does; float32 [1]."""
+    scale = getattr(table, "scalar_embed_scale", getattr(table, "embed_scale", 1))
+    return torch.as_tensor(scale, dtype=torch.float32, device=table.weight.device).reshape(1)
+
+
 def is_causal(model: Any) -> bool:
     """Whether it continues a text, and is no classifier, embedder or encoder-decoder."""
     return model.can_generate() and not model.config.is_encoder_decoder
@@ -28,16 +34,19 @@ def run_briefly(model: Any) -> None:
         model(tokens, use_cache=False, **{"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
 
 
-def decoder_blocks(model: Any) -> list[nn.Module]:
+def decoder_blocks(model: Any, runs: bool = True) -> list[nn.Module]:
     """Of the lists of modules that run on text, the one with the most weights. A vision tower may be larger.
 
-    An encoder-decoder gives the blocks of both its halves.
+    An encoder-decoder gives the blocks of both its halves. Unless the model `runs`, its decoder's lists count.
     """
     lists, ran = [module for module in model.modules() if isinstance(module, nn.ModuleList)], set()
     with contextlib.ExitStack() as hooks:
         for block in {block for blocks in lists for block in blocks if block is not None}:
             hooks.enter_context(block.register_forward_pre_hook(lambda block, _: ran.add(block)))
-        run_briefly(model)
+        if runs:
+            run_briefly(model)
+        else:
+            ran.update(model.get_decoder().modules())
     inner = {module for blocks in lists for block in blocks.children() for module in block.modules()}
     if not (lists := [blocks for blocks in lists if ran.intersection(blocks)]):
         raise ValueError(f"model must have a list of decoder blocks, but {type(model).__name__} runs no nn.ModuleList")

@@ -1,22 +1,23 @@
 """Gives a quantized model dense layers again."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .. import _compat
-from ..layers import PackedModule, attribute
-from .swap import own_config
+from ..layers import PackedModule, QuantizedEmbedding, TiedHead, attribute
+from .swap import own_config, set_tied
 
 
 def _empty_twins(model: Any) -> dict[str, nn.Module]:
-    """The modules that the architecture builds, on the meta device. A checkpoint must hold what they expect."""
-    with torch.device("meta"):
+    """The modules that the architecture builds, with empty parameters. A checkpoint must hold what they expect."""
+    with init_empty_weights(include_buffers=False):
         return dict(type(model)(model.config).named_modules())
 
 
@@ -48,17 +49,35 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def decode_layers(model: Any, dtype: torch.dtype) -> None:
-    """The decoded layers train. One that was offloaded is kept in the CPU's memory, and runs where it did."""
+def decode_modules(model: Any, wanted: Collection[nn.Module], dtype: torch.dtype, trains: bool) -> None:
+    """A tied head and its table are decoded together, and stay tied.
+
+    A module that was offloaded is kept in the CPU's memory, and runs where it did.
+    """
     own_config(model)
-    twins, needs_cast = _empty_twins(model), dtype != model.dtype
-    for name in [name for name, module in model.named_modules() if isinstance(module, PackedModule)]:
-        module, twin = model.get_submodule(name), twins[name]
+    names = {module: name for name, module in model.named_modules() if isinstance(module, PackedModule)}
+    heads = [head for head in names if isinstance(head, TiedHead) and (head in wanted or head.table in wanted)]
+    twins, pairs = _empty_twins(model), [each for head in heads for each in (head.table, head)]
+    for module in [*(module for module in names if module in wanted and module not in pairs), *pairs]:
+        twin = twins[names[module]]
         with align_module_device(module):
             for part, (format, _) in module.parts.items():
                 weight, bias = format.dequantize(module.tensors(part)), getattr(module, attribute(part, "bias"))
-                _fill(twin, part, weight, bias, dtype, trains=True)
+                _fill(twin, part, weight, bias, dtype, trains)
+            if isinstance(module, TiedHead):
+                twin.weight, twin.bias = twins[names[module.table]].weight, module.bias
+            elif isinstance(module, QuantizedEmbedding):
+                twin.to(twin.weight.device)
+                _compat.copy_forward_hooks(module, twin)  # gradient checkpointing has one there
         _compat.copy_device_hook(module, twin)
-        model.set_submodule(name, twin.train(module.training))
+        model.set_submodule(names[module], twin.train(module.training))
+    if heads:
+        set_tied(model, True)
+
+
+def decode_layers(model: Any, dtype: torch.dtype) -> None:
+    """All of them. The decoded layers train."""
+    needs_cast = dtype != model.dtype
+    decode_modules(model, set(model.modules()), dtype, trains=True)
     if needs_cast:
         _cast(model, dtype)

@@ -1,5 +1,6 @@
 """nn.Modules over packed weights."""
 
+from .embedding import QuantizedEmbedding, TiedHead, has_tied_head
 from .linear import QuantizedLinear, linear_for
 from .moe import Experts, MoE
 from .packed import PackedModule, attribute, mismatch
@@ -13,9 +14,12 @@ __all__ = [
     "MXFP4Linear",
     "MoE",
     "PackedModule",
+    "QuantizedEmbedding",
     "QuantizedLinear",
+    "TiedHead",
     "TrellisLinear",
     "attribute",
+    "has_tied_head",
     "linear_for",
     "mismatch",
 ]

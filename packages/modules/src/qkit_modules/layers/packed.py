@@ -146,6 +146,7 @@ def uncounted_weights(model: nn.Module) -> int:
     count = 0
     for module in model.modules():
         for format, attributes in module.parts.values() if isinstance(module, PackedModule) else ():
+            added = *attributes.values(), "multiplier"  # an embedding has that
             count += math.prod(format.shape) * getattr(module, "num_experts", 1)
-            count -= sum(p.numel() for name, p in module.named_parameters(recurse=False) if name in attributes.values())
+            count -= sum(p.numel() for name, p in module.named_parameters(recurse=False) if name in added)
     return count

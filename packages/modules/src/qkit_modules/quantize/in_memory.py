@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import WeightFormat
 from ..generation.sampling import check_tokens, context_length
 from ..hf.folder import is_quantized, read_tokenizer, settings_folder
 from ..hf.swap import own_config, swap_in
@@ -44,7 +43,7 @@ def quantize_in_place(
     tokenizer: Any = None,
     calibration_tokens: int | None = None,
     seed: int = 0,
-) -> dict[str, WeightFormat]:
+) -> None:
     """See `quantize_model`. `recipe_for` takes the effort that is usual on the model's device."""
     if is_quantized(model.config):
         raise ValueError("model is already quantized: start from the original")
@@ -61,9 +60,8 @@ def quantize_in_place(
             )
         packed = {name: weight for block in run.blocks() for name, weight in block.items()}
         own_config(model)
-        swap_in(model, packed)
+        swap_in(model, packed, plan.tied is not None)
         for name, tensor in run.norms().items():
             model.get_parameter(name).detach().copy_(tensor)
     finally:
         model.train(training)
-    return {name: weight.format for name, weight in packed.items()}

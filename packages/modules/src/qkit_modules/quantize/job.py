@@ -22,7 +22,7 @@ from ..hf.folder import (
     weight_files,
 )
 from ..hf.stream import Stream, fits
-from ..hf.swap import untie
+from ..hf.swap import set_tied
 from .calibration import tokens as calibration
 from .calibration.tokens import Calibration, Progress
 from .output import summary, write_tensors
@@ -30,7 +30,7 @@ from .passes.order import run_passes
 from .passes.state import Run
 from .plan import Plan, plan_model
 from .ranks import join_ranks
-from .recipe import Recipe, read_recipe
+from .recipe import AUTO, Recipe, read_recipe
 from .source import Source, digest
 from .work import OnFirstRank, Store, Work, work_for
 
@@ -57,6 +57,8 @@ class Job:
     recipe: Path | None = None
     tokenizer: str | None = None
     code: str | None = None
+    embedding_bits: int | None = None
+    head_bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,10 @@ def _recipe(job: Job, device: torch.device) -> Recipe:
     stored = {} if job.recipe is None else read_recipe(job.recipe)
     if job.format not in (None, stored.get("format", Recipe.format)):
         stored = {key: value for key, value in stored.items() if key not in ("bits", "code")}  # another format's
-    given = {key: getattr(job, key) for key in ("format", "bits", "effort", "include", "exclude", "code")}
-    given = {key: value for key, value in given.items() if value not in (None, ())}
-    return Recipe.from_dict({"effort": calibration.usual_effort(device)} | stored | given)
+    keys = "format", "bits", "effort", "include", "exclude", "code", "embedding_bits", "head_bits"
+    given = stored | {key: getattr(job, key) for key in keys if getattr(job, key) not in (None, ())}
+    ends = {} if given.get("include") else {"embedding_bits": AUTO, "head_bits": AUTO}
+    return Recipe.from_dict({"effort": calibration.usual_effort(device)} | ends | given)
 
 
 def _settings(
@@ -100,7 +103,7 @@ def _settings(
         text = None if tokens is None else digest(tokens.used.tolist())
         settings |= {"effort": recipe.effort, "calibration-tokens": budget, "the calibration text": text}
     settings |= {
-        "the choice of layers": digest(layers, choices),
+        "the choice of layers": digest(layers, choices, plan.tied),
         "seed": job.seed,
         "device": device.type,
     }
@@ -159,7 +162,7 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
         store = OnFirstRank(work, ranks)
         if tokens is None and plan.calibrates:
             tokens = _sampled(stream, store, source.tokenizer, budget, context, job.seed, progress)
-        windows = None if tokens is None else tokens.used
+        windows = tokens.used if tokens and plan.calibrates else None
         run = Run(model, plan, recipe, windows, job.seed, store, progress, stream, ranks, all(ranks.gather(fits_twice)))
         run_passes(run)
         stream.release()
@@ -167,11 +170,11 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
             return None
 
         formats, layers = summary(run)
-        if model.get_output_embeddings() in plan.blocks:
-            untie(model.config)
+        if model.get_output_embeddings() in plan.blocks or model.get_input_embeddings() in plan.tables.values():
+            set_tied(model, False)
 
         def write(draft: Path) -> None:
-            writing.write_settings(draft, model, source.kept, describe(formats))
+            writing.write_settings(draft, model, source.kept, describe(formats, plan.tied is not None))
             write_tensors(draft, opened, run)
             source.check_unchanged()
 

@@ -1,7 +1,7 @@
 """Gathers a finished run's layers for its checkpoint."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,17 @@ from ..hf.opened import Opened
 from ..hf.swap import state_of
 from ..hf.tensor_files import write_weights
 from .passes.state import Run
+from .plan import Plan
+
+
+def dense_names(opened: Opened, plan: Plan, replaced: Container[str]) -> dict[str, str]:
+    """For each of the source's tensors that is kept, its name. A tied one has the first name that still holds it."""
+    head, names = opened.model.get_output_embeddings(), dict[str, str]()
+    gone = [f"{name}.weight" for name, module in opened.model.named_modules() if module is head and plan.tied]
+    for name, source in opened.sources.items():
+        if name not in replaced and name not in gone:
+            names.setdefault(source, name)
+    return names
 
 
 def write_tensors(folder: Path, opened: Opened, run: Run) -> None:
@@ -22,10 +33,7 @@ def write_tensors(folder: Path, opened: Opened, run: Run) -> None:
         yield {name: t.to(opened.stored.shapes[opened.sources[name]].dtype) for name, t in run.norms().items()}
 
     shapes = {name: tensor.to("meta") for batch in new() for name, tensor in batch.items()}
-    names: dict[str, str] = {}  # a tied tensor is stored once, under the first name that still has it
-    for name, source in opened.sources.items():
-        if name not in shapes:
-            names.setdefault(source, name)
+    names = dense_names(opened, run.plan, shapes)
     old = ({names[key]: t for key, t in batch.items()} for batch in opened.stored.batches(names))
     shapes |= {name: opened.stored.shapes[source] for source, name in names.items()}
     write_weights(folder, shapes, itertools.chain(new(), old))

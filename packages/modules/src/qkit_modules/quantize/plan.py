@@ -18,8 +18,9 @@ from transformers.pytorch_utils import Conv1D
 from ..formats import WeightFormat
 from ..generation.sampling import continue_tokens
 from ..hf.experts import dense_stack, is_experts, is_packable, stack_names
-from ..hf.structure import decoder_blocks, dense_weight, is_causal, is_linear, run_briefly
-from ..quantize.recipe import Choice, Recipe
+from ..hf.structure import decoder_blocks, dense_weight, is_causal, is_linear, multiplier_of, run_briefly
+from .ends import BY_RECIPE, TOO_SMALL, End, Packing, plan_ends
+from .recipe import Choice, Recipe
 
 
 def _stacks(module: nn.Module) -> list[Tensor]:
@@ -39,22 +40,29 @@ def _routers(modules: Iterable[nn.Module]) -> set[nn.Module]:
     return found
 
 
+def _tables(model: Any, inside: set[nn.Module]) -> dict[str, Any]:
+    """The embeddings of tokens: the model's input, and others with nearly as many rows, such as one for each layer."""
+    rows = len(model.get_input_embeddings().weight)
+    found = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.Embedding) and m not in inside)
+    return {name: module for name, module in found if 0.9 * rows <= len(module.weight) <= rows}
+
+
 class _Trial(TorchFunctionMode):
-    """Notes which layers' weights are touched from outside them, which are plain products, and which share inputs."""
+    """Notes which layers' weights are touched from outside them, which layers are plain, and which share inputs."""
 
     def __init__(self, layers: list[Any]) -> None:
         super().__init__()
-        self.owners = {id(layer.weight): layer for layer in layers}
+        self.weights = {id(layer.weight) for layer in layers}
         self.running: nn.Module | None = None
-        self.touched: set[nn.Module] = set()
-        self.is_product: dict[nn.Module, bool] = {}
+        self.touched: set[int] = set()  # by the id of the weight, which two layers may share
+        self.is_plain: dict[nn.Module, bool] = {}
         self.inputs: dict[nn.Module, nn.Module] = {}
         self.last: tuple[Any, int, nn.Module] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Asking where a weight is does no harm: a packed layer has a `weight` too.
         if self.running is None and getattr(func, "__self__", None) is not Tensor.device:
-            self.touched.update(self.owners[id(x)] for x in tree_leaves((args, kwargs)) if id(x) in self.owners)
+            self.touched |= self.weights & set(map(id, tree_leaves((args, kwargs))))
         return func(*args, **kwargs or {})
 
     def enter(self, layer: nn.Module, args: Any) -> None:
@@ -65,13 +73,18 @@ class _Trial(TorchFunctionMode):
             self.inputs.setdefault(layer, self.last[2])
 
     def leave(self, layer: Any, args: Any, output: Any) -> None:
-        is_product = (
-            len(args) == 1 and isinstance(output, Tensor) and args[0].dtype == output.dtype == layer.weight.dtype
-        )
-        if is_product and type(layer) not in (nn.Linear, Conv1D):
-            expected = F.linear(args[0], dense_weight(layer), layer.bias)
-            is_product = output.shape == expected.shape and bool((output - expected).norm() <= 0.01 * expected.norm())
-        self.is_product[layer], self.running = is_product and self.is_product.get(layer, True), None
+        is_plain = len(args) == 1 and isinstance(output, Tensor) and output.dtype == layer.weight.dtype
+        if is_table := isinstance(layer, nn.Embedding):
+            is_plain = is_plain and layer.max_norm is None and args[0].dtype in (torch.int32, torch.int64)
+        else:
+            is_plain = is_plain and args[0].dtype == output.dtype
+        if is_plain and type(layer) not in (nn.Linear, Conv1D):
+            if is_table:
+                expected = layer.weight[args[0].clamp(0, len(layer.weight) - 1)] * multiplier_of(layer)
+            else:
+                expected = F.linear(args[0], dense_weight(layer), layer.bias)
+            is_plain = output.shape == expected.shape and bool((output - expected).norm() <= 0.01 * expected.norm())
+        self.is_plain[layer], self.running = is_plain and self.is_plain.get(layer, True), None
 
 
 def _trial_run(model: Any, layers: list[Any]) -> _Trial:
@@ -83,8 +96,9 @@ def _trial_run(model: Any, layers: list[Any]) -> _Trial:
 
     with contextlib.ExitStack() as hooks:
         embeddings = model.get_input_embeddings()  # which may use the head's weight
-        hooks.enter_context(embeddings.register_forward_pre_hook(trial.enter))
-        hooks.enter_context(embeddings.register_forward_hook(lambda *_: setattr(trial, "running", None)))
+        if embeddings not in layers:
+            hooks.enter_context(embeddings.register_forward_pre_hook(trial.enter))
+            hooks.enter_context(embeddings.register_forward_hook(lambda *_: setattr(trial, "running", None)))
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(trial.enter))
             hooks.enter_context(layer.register_forward_hook(trial.leave))
@@ -97,7 +111,7 @@ def _trial_run(model: Any, layers: list[Any]) -> _Trial:
     return trial
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """What will be quantized and what will not.
 
@@ -105,6 +119,9 @@ class Plan:
         formats: By the name of each linear layer or stack of experts.
         dense: By the name of each matrix that stays as it is, the reason.
         blocks: The decoder blocks, and the output head if it is quantized.
+        tables: The embeddings that are packed by themselves.
+        tied: The name of the embeddings that are packed as the head too, if they are.
+        uncalibrated: Ends that need no calibration of their own, but use the layers' if those have one.
         inputs: For a linear layer, the first of those that read the same tensor.
         sizes: The number of weights in each of `formats`.
         choices: For those whose width is yet to be chosen. Until then their format only stands in.
@@ -118,10 +135,13 @@ class Plan:
     sizes: dict[str, int] = field(default_factory=dict)
     choices: dict[str, Choice] = field(default_factory=dict)
     ignored: dict[str, str] = field(default_factory=dict)
+    tables: dict[str, Any] = field(default_factory=dict)
+    tied: str | None = None
+    uncalibrated: set[str] = field(default_factory=set)
 
     @property
     def calibrates(self) -> bool:
-        return any(format.calibrates for format in self.formats.values())
+        return any(format.calibrates for name, format in self.formats.items() if name not in self.uncalibrated)
 
     def bytes_by_width(self, name: str) -> dict[int, int]:
         """For one of `choices`."""
@@ -136,10 +156,6 @@ def stored_bytes(format: WeightFormat, weights: int) -> int:
     return sum(tensor.nbytes for tensor in (tensors | format.constants()).values())
 
 
-_BY_RECIPE = "left out by --include, --exclude or the recipe"
-_TOO_SMALL = "too small: packed, it would take more than 16 bits a weight"
-
-
 def _plan_experts(owner: str, module: Any, recipe: Recipe) -> dict[str, WeightFormat] | str:
     """The formats of both its stacks, or why it stays dense."""
     if not is_packable(module):
@@ -148,65 +164,17 @@ def _plan_experts(owner: str, module: Any, recipe: Recipe) -> dict[str, WeightFo
     for name in stack_names(module):
         stack = dense_stack(module, name)
         if (format := recipe.format_for(f"{owner}.{name}", (stack.shape[1], stack.shape[2]))) is None:
-            return _BY_RECIPE
+            return BY_RECIPE
         if not format.stacks:
             return f"format {format.name} cannot hold experts"
         if sum(tensor.nbytes for tensor in format.stored_stack(len(stack)).values()) >= 2 * stack.numel():
-            return _TOO_SMALL
+            return TOO_SMALL
         formats[f"{owner}.{name}"] = format
     return formats
 
 
-def plan_model(model: Any, recipe: Recipe, sized: bool = False) -> Plan:
-    blocks, head = decoder_blocks(model), model.get_output_embeddings()
-    inside = {module for block in blocks for module in block.modules()}
-    layers = {name: m for name, m in model.named_modules() if is_linear(m) and (m in inside or m is head)}
-    trial = _trial_run(model, list(layers.values()))
-    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    routers = _routers(inside)
-
-    def objection(owner: str, module: Any, parameter: Tensor) -> str | None:
-        if isinstance(module, nn.Embedding):
-            return "embeddings are not quantized"
-        if module is head and not recipe.names(owner):
-            return "the output head is quantized only if a pattern names it"
-        if module not in inside and module is not head:
-            return "outside the decoder blocks"
-        if not is_linear(module) or parameter is not module.weight:
-            is_stack = any(parameter is stack for stack in _stacks(module))
-            return "experts outside transformers' experts interface" if is_stack else "not the weight of a linear layer"
-        if uses[id(parameter)] > 1 and module is not head:
-            return "its weight is shared with another layer"
-        if module in routers:
-            return "it routes tokens to experts"
-        if module in trial.touched:
-            return "the model reads its weight directly"
-        if not trial.is_product.get(module, type(module) in (nn.Linear, Conv1D)):
-            return "it does more than a matrix product"
-        return None
-
-    def decision(owner: str, module: Any, parameter: Tensor) -> dict[str, WeightFormat] | str:
-        if is_experts(module) and module in inside:
-            return _plan_experts(owner, module, recipe)
-        if reason := objection(owner, module, parameter):
-            return reason
-        out_features, in_features = dense_weight(module).shape
-        if (format := recipe.format_for(owner, (out_features, in_features))) is None:
-            return _BY_RECIPE
-        return {owner: format} if format.nbytes < 2 * parameter.numel() else _TOO_SMALL
-
-    plan = Plan({}, {}, blocks, trial.inputs)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not name.endswith("bias")
-        if is_matrix or name.removesuffix(".weight") in layers:
-            owner = name.rpartition(".")[0]
-            if isinstance(decided := decision(owner, model.get_submodule(owner), parameter), str):
-                plan.dense[name.removesuffix(".weight")] = decided
-            else:
-                plan.formats.update(decided)
-                plan.sizes[name.removesuffix(".weight")] = parameter.numel()
-    plan.choices.update({name: choice for name in plan.formats if (choice := recipe.choice_for(name, sized))})
-    recipe.check_names([*plan.formats, *plan.dense])
+def _check(model: Any, plan: Plan, recipe: Recipe, packed: list[str]) -> None:
+    recipe.check_names([*packed, *plan.dense])
     if not plan.formats:
         raise ValueError(f"model has no layer that can be quantized ({'; '.join(dict.fromkeys(plan.dense.values()))})")
     if plan.calibrates and not is_causal(model):
@@ -214,10 +182,78 @@ def plan_model(model: Any, recipe: Recipe, sized: bool = False) -> Plan:
         raise ValueError(
             f"model must be a causal language model to be calibrated, got a {kind}: choose a format such as nf4"
         )
-    for pattern, name in recipe.fruitless(
-        plan.formats, [name for name, why in plan.dense.items() if why != _BY_RECIPE]
-    ):
+    for pattern, name in recipe.fruitless(packed, [name for name, why in plan.dense.items() if why != BY_RECIPE]):
         plan.ignored[pattern] = f"it does nothing, since all that it matches stays dense ({name}: {plan.dense[name]})"
-        warnings.warn(f"pattern {pattern!r}: {plan.ignored[pattern]}", stacklevel=2)
-    plan.blocks.extend(module for name, module in layers.items() if module is head and name in plan.formats)
+        warnings.warn(f"pattern {pattern!r}: {plan.ignored[pattern]}", stacklevel=3)
+
+
+def plan_model(model: Any, recipe: Recipe, sized: bool = False, runs: bool = True) -> Plan:
+    """With `sized`, a size is to decide the widths. Unless it `runs`, the model needs no weights, and gets no trial."""
+    blocks, head, table = decoder_blocks(model, runs), model.get_output_embeddings(), model.get_input_embeddings()
+    inside = {module for block in blocks for module in block.modules()}
+    layers = {name: m for name, m in model.named_modules() if is_linear(m) and (m in inside or m is head)}
+    tables = _tables(model, inside)
+    trial = _trial_run(model, [*layers.values(), *tables.values()]) if runs else _Trial([])
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    routers, is_tied = _routers(inside), isinstance(head, nn.Linear) and head.weight is table.weight
+
+    def objection(module: Any, parameter: Tensor) -> str | None:
+        is_table = module in tables.values()
+        if module not in inside and module is not head and not is_table:
+            return "outside the decoder blocks"
+        if not (is_linear(module) or is_table) or parameter is not module.weight:
+            is_stack = any(parameter is stack for stack in _stacks(module))
+            return "experts outside transformers' experts interface" if is_stack else "not the weight of a linear layer"
+        if uses[id(parameter)] > 1 + (is_tied and module is table) and module is not head:
+            return "its weight is shared with another layer"
+        if module in routers:
+            return "it routes tokens to experts"
+        if id(parameter) in trial.touched:
+            return "the model reads its weight directly"
+        if not trial.is_plain.get(module, type(module) in (nn.Linear, Conv1D) or not runs):
+            return f"it does more than a {'lookup' if is_table else 'matrix product'}"
+        return None
+
+    ends = {
+        module: End(name, (*dense_weight(module).shape,), objection(module, module.weight))
+        for name, module in (tables | {name: m for name, m in layers.items() if m is head}).items()
+    }
+    tied_to, others = ends.get(table) if is_tied else None, [name for name, m in layers.items() if m is not head]
+    packings = plan_ends(recipe, [ends[module] for module in tables.values()], ends.get(head), tied_to, others)
+    plan = Plan({}, {}, blocks, trial.inputs)
+
+    def decision(owner: str, module: Any, parameter: Tensor) -> dict[str, WeightFormat] | str:
+        if is_experts(module) and module in inside:
+            return _plan_experts(owner, module, recipe)
+        if owner in packings and parameter is module.weight:
+            return {owner: packing.format} if isinstance(packing := packings[owner], Packing) else packing or {}
+        if reason := objection(module, parameter):
+            return reason
+        if module in ends:
+            return "it is another name for the same layer"
+        out_features, in_features = dense_weight(module).shape
+        if (format := recipe.format_for(owner, (out_features, in_features))) is None:
+            return BY_RECIPE
+        return {owner: format} if format.nbytes < 2 * parameter.numel() else TOO_SMALL
+
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not name.endswith("bias")
+        if is_matrix or name.removesuffix(".weight") in layers:
+            owner = name.rpartition(".")[0]
+            if isinstance(decided := decision(owner, model.get_submodule(owner), parameter), str):
+                plan.dense[name.removesuffix(".weight")] = decided
+            elif decided:
+                plan.formats.update(decided)
+                plan.sizes[name.removesuffix(".weight")] = parameter.numel()
+    own = {name: each for name, each in packings.items() if isinstance(each, Packing) and not each.by_rule}
+    for name in plan.formats:
+        if choice := (own[name].choice if sized else None) if name in own else recipe.choice_for(name, sized):
+            plan.choices[name] = choice
+    if plan.formats.keys() - own.keys() or not is_causal(model):
+        plan.uncalibrated.update(own)
+    sharing = [name for name, packing in packings.items() if packing is None]
+    plan.tied = tied_to.name if tied_to and sharing else None
+    plan.tables.update({name: m for name, m in tables.items() if name in plan.formats and name != plan.tied})
+    plan.blocks.extend([head] if sharing or (head in ends and ends[head].name in plan.formats) else [])
+    _check(model, plan, recipe, [*plan.formats, *sharing])
     return plan

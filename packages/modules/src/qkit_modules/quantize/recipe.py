@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ..formats import WeightFormat, format_named
+from ..formats.trellis import TrellisFormat
 from ..hf.text import read_text
 
 DEFAULT_FORMAT = "trellis"
+AUTO, DENSE = "auto", 16  # what `embedding_bits` and `head_bits` may be, beside a width
 _LONGEST = 1 << 22  # characters
 
 
@@ -84,8 +86,13 @@ class Recipe:
     exclude: tuple[str, ...] = ()
     layers: tuple[Rule, ...] = ()
     code: str | None = None
+    embedding_bits: int | str | None = None
+    head_bits: int | str | None = None
 
     def __post_init__(self) -> None:
+        for key, bits in ("embedding_bits", self.embedding_bits), ("head_bits", self.head_bits):
+            if bits not in (None, AUTO) and (type(bits) is not int or bits not in (*TrellisFormat.widths, DENSE)):
+                raise ValueError(f"{key} must be a whole number from 1 to 8, 16 for dense, or {AUTO!r}, got {bits!r}")
         rules = Rule(()), *self.layers
         for rule in rules:
             self._plan(rule, (1, 1))
@@ -129,11 +136,26 @@ class Recipe:
         """Whether it asks for this layer in particular."""
         return self._rule(name) is not None or _matches(name, self.include)
 
+    def singles_out(self, name: str, others: Iterable[str]) -> bool:
+        """Whether a pattern matches it and none of the `others`."""
+        patterns = *self.include, *(pattern for rule in self.layers for pattern in rule.match)
+        return any(_matches(name, [each]) and not any(_matches(other, [each]) for other in others) for each in patterns)
+
+    def leaves_out(self, name: str) -> bool:
+        return (self._rule(name) or Rule(())).skip or _matches(name, self.exclude)
+
     def format_for(self, name: str, shape: tuple[int, int]) -> WeightFormat | None:
-        rule = self._rule(name) or Rule(())
-        if rule.skip or _matches(name, self.exclude) or (self.include and not self.names(name)):
+        if self.leaves_out(name) or (self.include and not self.names(name)):
             return None
-        return self._plan(rule, shape)
+        return self._plan(self._rule(name) or Rule(()), shape)
+
+    def bits_for(self, name: str) -> float:
+        return self._choice(self._rule(name) or Rule(()))[1]
+
+    def search_for(self, name: str) -> tuple[str, str]:
+        """The effort and the code, if it were trellis-coded."""
+        rule = self._rule(name) or Rule(())
+        return rule.effort or self.effort, rule.code or self.code or TrellisFormat.codes[0]
 
     def choice_for(self, name: str, sized: bool) -> Choice | None:
         """None if its width is settled. With a size to fill, only a rule's own bits settle it.

@@ -93,7 +93,7 @@ class Family:
         core, norm = self.core, self.core.norm
         angles = functools.partial(_angles, core.rotary_emb, norm.weight)
         blocks = [self.block(block) for block in core.layers[: self.config.num_hidden_layers]]
-        settings = core.embed_tokens.weight.dtype, float(norm.variance_epsilon), *self.multipliers()
+        settings = self.model.dtype, float(norm.variance_epsilon), *self.multipliers()
         return Transformer(self.embed, angles, blocks, norm.weight, Projection(self.model.lm_head), *settings)
 
 

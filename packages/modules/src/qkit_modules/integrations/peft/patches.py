@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ... import _compat
-from ...layers import Experts, PackedModule, QuantizedLinear
+from ...layers import Experts, PackedModule, QuantizedEmbedding, QuantizedLinear
 from ...layers.packed import uncounted_weights
 
 _RECENT = tuple(map(int, peft.__version__.split(".")[:2])) >= _compat.OLDEST_PEFT
@@ -32,6 +32,8 @@ def _packed_layers(model: nn.Module) -> dict[str, Any]:
 def _stand_in(module: Any) -> nn.Module:
     if hasattr(module, "in_features"):
         return nn.Linear(module.in_features, module.out_features, device="meta")
+    if isinstance(module, QuantizedEmbedding):
+        return nn.Embedding(*module.format.shape, device="meta")
     return nn.ParameterDict({part: torch.empty(0, device="meta") for part in module.parts})
 
 
@@ -46,6 +48,24 @@ def _looking_dense(model: nn.Module) -> Iterator[None]:
     finally:
         for name, module in layers.items():
             model.set_submodule(name, module)
+
+
+def _decode_trained_ends(model: Any, config: Any, is_target: Callable[[str], bool]) -> None:
+    """PEFT copies or reads the weights of the embeddings and the head that it trains, but for LoRA on the head."""
+    if not hasattr(model, "get_output_embeddings"):
+        return
+    from ..transformers.api import decode_ends
+
+    saved, tokens = getattr(config, "modules_to_save", None) or (), getattr(config, "trainable_token_indices", None)
+    saved = [*saved, *(tokens if isinstance(tokens, dict) else ())]
+    reads_input, wanted = config.is_prompt_learning or isinstance(tokens, list), []
+    for name, module in _packed_layers(model).items():
+        if isinstance(module, QuantizedEmbedding):
+            is_read = is_target(name) or (reads_input and module is model.get_input_embeddings())
+            wanted += [module] if is_read or any(map(name.endswith, saved)) else []
+        elif module is model.get_output_embeddings() and any(map(name.endswith, saved)):
+            wanted.append(module)
+    decode_ends(model, wanted)
 
 
 def _check_targets(tuner: Any, config: Any, is_target: Callable[[str], bool], layers: Mapping[str, Any]) -> None:
@@ -88,7 +108,8 @@ def _inject(inject: Any, tuner: Any, model: nn.Module, adapter_name: str, *args:
     with _looking_dense(model):
         _compat.part(_compat.PEFT_ALL_LINEAR)(config, model)
     resolved, is_target = _compat.resolved_peft_config(tuner, config, model)
-    _check_targets(tuner, resolved, is_target, layers)
+    _decode_trained_ends(model, resolved, is_target)
+    _check_targets(tuner, resolved, is_target, layers := _packed_layers(model))
 
     packed = {id(tensor) for module in layers.values() for tensor in module.parameters()}
     dtypes = (p.dtype for p in model.parameters() if p.is_floating_point() and id(p) not in packed)
@@ -114,6 +135,12 @@ if _RECENT:
         """It takes any `up_proj` that is no nn.Linear for a part of the experts."""
         with _looking_dense(model):
             return convert(peft_config, model, *args, **kwargs)
+
+    @_compat.patches(_compat.PEFT_ADD_ADAPTER)
+    def _add(add: Any, wrapper: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if peft_config.is_prompt_learning and _packed_layers(wrapper.base_model):  # these inject nothing
+            _decode_trained_ends(wrapper.base_model, peft_config, lambda _: False)
+        return add(wrapper, adapter_name, peft_config, *args, **kwargs)
 
     @_compat.patches(_compat.PEFT_UNLOAD)
     def _unload(unload: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:

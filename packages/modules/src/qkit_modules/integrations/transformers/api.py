@@ -1,6 +1,7 @@
 """Functions that leave a model as `from_pretrained` would have returned it."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 from transformers.utils import is_peft_available
 
-from ...checkpoints.description import METHOD, describe, formats_in
+from ...checkpoints.description import METHOD, formats_in
 from ...checkpoints.loading import load_model
 from ...hf.folder import ADAPTER, ADAPTER_WEIGHTS, checked_device, has_adapter, model_folder
 from ...hf.swap import own_config, packed_formats
 from ...hf.tensor_files import TensorFiles
-from ...hf.unpack import restore_layers
+from ...hf.unpack import decode_modules, restore_layers
+from ...layers import PackedModule, TiedHead
 from ...quantize.in_memory import quantize_in_place
 from .quantizer import QkitConfig, mark_dense, mark_quantized
 
@@ -37,8 +39,8 @@ def load(path_or_id: str, device: torch.device | str, dtype: torch.dtype | None,
     if has_adapter(folder):
         _check_adapter(folder)
     model = load_model(folder, device, dtype, trust_remote_code)
-    if formats := packed_formats(model):  # `from_pretrained` has loaded a dense model, with its adapter
-        mark_quantized(model, describe(formats))
+    if packed_formats(model):  # `from_pretrained` has loaded a dense model, with its adapter
+        mark_quantized(model)
         if has_adapter(folder):
             model.load_adapter(str(folder))
     return model.eval()
@@ -66,10 +68,8 @@ def quantize_model(
     """
     if not isinstance(config, QkitConfig | None):
         raise TypeError(f"config must be a QkitConfig, got {type(config).__name__}")
-    formats = quantize_in_place(
-        model, (config or QkitConfig()).recipe, calibration, tokenizer, calibration_tokens, seed
-    )
-    return mark_quantized(model, describe(formats))
+    quantize_in_place(model, (config or QkitConfig()).recipe, calibration, tokenizer, calibration_tokens, seed)
+    return mark_quantized(model)
 
 
 def settle(model: Any) -> None:
@@ -80,7 +80,16 @@ def settle(model: Any) -> None:
     listed, packed = formats_in(model.config.quantization_config.to_dict()), packed_formats(model)
     if merged := {name: m for name, m in model.named_modules() if name in listed and name not in packed}:
         restore_layers(model, merged)
-    if not packed:
-        mark_dense(model)
-    elif packed != listed:
-        mark_quantized(model, describe(packed))
+    (mark_quantized if packed else mark_dense)(model)
+
+
+def decode_ends(model: Any, modules: Iterable[Any]) -> None:
+    """Makes these of its embeddings and its head dense, for a library that must read or change their weights.
+
+    They train if their scales did.
+    """
+    if packed := [module for module in modules if isinstance(module, PackedModule)]:
+        owners = (module.table if isinstance(module, TiedHead) else module for module in packed)
+        trains = any(parameter.requires_grad for owner in owners for parameter in owner.parameters())
+        decode_modules(model, packed, model.dtype, trains)
+        (mark_quantized if packed_formats(model) else mark_dense)(model)

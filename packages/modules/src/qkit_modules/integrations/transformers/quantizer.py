@@ -13,9 +13,9 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ... import _compat
-from ...checkpoints.description import METHOD, describe, formats_in
+from ...checkpoints.description import METHOD, describe, formats_in, ties_head
 from ...formats import WeightFormat
-from ...layers import PackedModule
+from ...layers import PackedModule, has_tied_head
 from ...quantize.recipe import DEFAULT_FORMAT, Recipe
 
 
@@ -28,6 +28,8 @@ class QkitConfig(QuantizationConfigMixin):
         effort: "fast" or "best"; by default "fast" on a CPU and "best" on a GPU.
         code: For trellis layers, "bytesum" (the default) or "lattice".
         include, exclude: Patterns for the only layers to quantize, and for those to leave dense.
+        embedding_bits, head_bits: A width from 1 to 8, or "auto" for the one that the command would choose. By default,
+            and with 16, they stay dense. One width serves both if they are tied.
         layers: Rules, each a dict with `match` and any of `format`, `bits`, `effort`, `code` and `skip`.
 
     A quantized model's config is one of these too, but lists its layers under `groups`, as a checkpoint does.
@@ -43,10 +45,13 @@ class QkitConfig(QuantizationConfigMixin):
         exclude: str | Sequence[str] = (),
         layers: Sequence[Mapping[str, Any]] = (),
         code: str | None = None,
+        embedding_bits: int | str | None = None,
+        head_bits: int | str | None = None,
     ) -> None:
         self.quant_method = METHOD  # type: ignore[assignment]
         self.format, self.bits, self.effort, self.code = format, bits, effort, code
         self.include, self.exclude, self.layers = include, exclude, layers
+        self.embedding_bits, self.head_bits = embedding_bits, head_bits
         self.recipe("fast")  # refuses bad settings now
 
     def recipe(self, usual_effort: str) -> Recipe:
@@ -97,7 +102,8 @@ class QkitQuantizer(HfQuantizer):
         if not self.pre_quantized:
             check_not_quantized(files.shapes, model.state_dict())
             return model
-        swap_in_empty(model, _under_its_names(model, formats_in(self.quantization_config.to_dict())))
+        description = self.quantization_config.to_dict()
+        swap_in_empty(model, _under_its_names(model, formats_in(description)), ties_head(description))
         if paths:
             Opened(
                 model, Stored(model, files, converts=False), strict=True, ties=model.all_tied_weights_keys
@@ -121,16 +127,15 @@ class QkitQuantizer(HfQuantizer):
         return [] if self.pre_quantized else weight_conversions  # a checkpoint has the model's own names
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        from ...hf.swap import packed_formats
         from ...quantize.in_memory import quantize_in_place
 
         if not self.pre_quantized:
             del model.config.quantization_config
-            return mark_quantized(model, describe(quantize_in_place(model, self.quantization_config.recipe)))
+            quantize_in_place(model, self.quantization_config.recipe)
         for module in model.modules():
             if isinstance(module, PackedModule):
                 module.arrange()
-        return mark_quantized(model, describe(packed_formats(model)))
+        return mark_quantized(model)
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         from ...hf.unpack import decode_layers
@@ -153,8 +158,13 @@ class QkitQuantizer(HfQuantizer):
         return True
 
 
-def mark_quantized(model: Any, description: Mapping[str, Any]) -> Any:
+def mark_quantized(model: Any) -> Any:
     """Makes a model with packed layers what `from_pretrained` would have returned."""
+    from ...hf.swap import packed_formats
+
+    # An adapter's layer may stand round a packed one.
+    formats = {name.replace(".base_layer", ""): format for name, format in packed_formats(model).items()}
+    description = describe(formats, has_tied_head(model))
     vars(model.config).pop("quip_params", None)
     model.config.quantization_config = QkitConfig.from_dict(description)
     model.hf_quantizer = QkitQuantizer(model.config.quantization_config, pre_quantized=True)

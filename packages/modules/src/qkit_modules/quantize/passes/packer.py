@@ -11,30 +11,34 @@ from torch import Tensor, nn
 
 from ...formats import QuantizedWeight
 from ...hf.experts import dense_stack, is_experts, packed_experts, stack_names
-from ...layers import linear_for
+from ...layers import QuantizedLinear, linear_for
 from ..calibration.hessians import ExpertHessians
 from ..plan import Plan
 from ..ranks import Ranks, Task
 
 _UNREACHED = "no calibration token reached it; quantized without a Hessian"
-
+LOOKUPS = "{}/lookups"  # among the costs: the Hessian that a table's error has where its rows are looked up
 _COST_DAMPING = 0.3  # gradients have heavy tails, so an output's cost on new text is nearer to the mean
 
 
 def layers_of(model: Any, plan: Plan) -> dict[Any, list[str]]:
-    """Each module with weights to pack, and their names."""
+    """Each module in `plan.blocks` with weights to pack, and their names. A tied head has that of its table."""
     named = (
         (module, [f"{name}.{stack}" for stack in stack_names(module)] if is_experts(module) else [name])
         for name, module in model.named_modules()
     )
-    return {module: names for module, names in named if names[0] in plan.formats}
+    found = {
+        module: names for module, names in named if names[0] in plan.formats and not plan.formats[names[0]].looks_up
+    }
+    return found | ({model.get_output_embeddings(): [plan.tied]} if plan.tied else {})
 
 
 def stand_in(module: Any, names: list[str], packed: Mapping[str, QuantizedWeight]) -> nn.Module:
     """The packed module for a dense one."""
     if is_experts(module):
         return packed_experts(module, {name.rpartition(".")[2]: packed[name] for name in names})
-    return linear_for(packed[names[0]].format, packed[names[0]].tensors, module.bias)
+    weight = packed[names[0]]
+    return (QuantizedLinear if weight.format.looks_up else linear_for)(weight.format, weight.tensors, module.bias)
 
 
 class Packer:
@@ -68,11 +72,23 @@ class Packer:
     def linear(
         self, module: nn.Module, weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None = None
     ) -> dict[str, Task]:
-        format = self.plan.formats[name := self.names[module][0]]
-        sensitivity = self.diagonal(name) if sensitivity is None else sensitivity
+        if (
+            (name := self.names[module][0]) == self.plan.tied
+            and hessian is not None
+            and LOOKUPS.format(name) in self.costs
+        ):
+            # A token's row counts by how often the token comes, in the head as in the lookup. So the two add up.
+            hessian = self.costs[name].sum() * hessian + self.costs[LOOKUPS.format(name)]
+        return self.matrix(name, weight.detach(), hessian, sensitivity)
+
+    def table(self, name: str) -> dict[str, Task]:
+        return self.matrix(name, self.plan.tables[name].weight.detach(), self.costs.get(LOOKUPS.format(name)), None)
+
+    def matrix(self, name: str, weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None) -> dict[str, Task]:
+        format, sensitivity = self.plan.formats[name], self.diagonal(name) if sensitivity is None else sensitivity
         quantize = format.quantize if sensitivity is None else functools.partial(format.quantize_weighted, sensitivity)
-        quantize = functools.partial(quantize, weight.detach(), hessian)
-        return {name: self._task(name, weight, quantize, _UNREACHED if hessian is None else None)}
+        note = _UNREACHED if hessian is None and name not in self.plan.uncalibrated else None
+        return {name: self._task(name, weight, functools.partial(quantize, weight, hessian), note)}
 
     def experts(self, module: nn.Module, statistics: ExpertHessians | None) -> dict[str, Task]:
         (hessians, note), tasks = (statistics or ExpertHessians(module)).take(), {}

@@ -22,13 +22,13 @@ _RATE, _STEP_TOKENS = 3e-3, 512
 _STRETCHES = 0.5, 1, 2  # of the way that training went; the best is kept, which forgives a poor rate
 
 
-def _student(model: Any, packed: Mapping[str, QuantizedWeight]) -> Any:
+def _student(model: Any, packed: Mapping[str, QuantizedWeight], tied_head: bool) -> Any:
     """A quantized model that shares its dense tensors with `model`."""
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     student = copy.deepcopy(model, shared)
-    swap_in(student, packed)
+    swap_in(student, packed, tied_head)
     for name, layer in list(student.named_modules()):
-        if isinstance(layer, QuantizedLinear):  # the plain class, which has no mode that freezes a tensor
+        if isinstance(layer, QuantizedLinear) and layer.parts:  # the plain class has no mode that freezes a tensor
             student.set_submodule(name, QuantizedLinear(layer.format, layer.tensors(), layer.bias))
     return student
 
@@ -42,14 +42,14 @@ def _divergence(model: Any, student: Any, tensors: dict[str, Tensor], window: Te
 
 
 def distil(
-    model: Any, packed: Mapping[str, QuantizedWeight], windows: Tensor, step: Step
+    model: Any, packed: Mapping[str, QuantizedWeight], windows: Tensor, step: Step, tied_head: bool = False
 ) -> tuple[dict[str, QuantizedWeight], dict[str, Tensor], tuple[float, float]]:
     """One pass of distillation. `model` is not changed.
 
     Returns the layers, the norms by their names in the state dict, and the KL divergence before and after on a part of
     `windows` that is kept out. Unless that fell, the layers are those given and there are no norms.
     """
-    student, modules = _student(model, packed), dict(model.named_modules())
+    student, modules = _student(model, packed, tied_head), dict(model.named_modules())
     places = {
         f"{owner}.{attribute(part, key)}": (name, key)
         for name, weight in packed.items()
@@ -105,7 +105,8 @@ def recover(run: Run) -> None:
     if "recovery" not in run.store:
         packed = {name: weight for place in run.places for name, weight in run.block(place).items()}
         with run.whole_model():
-            tuned, norms, scores = distil(run.model, packed, run.windows, functools.partial(run.progress, "Recovering"))
+            step = functools.partial(run.progress, "Recovering")
+            tuned, norms, scores = distil(run.model, packed, run.windows, step, run.plan.tied is not None)
         changed = {
             f"{name}/{key}": tensor
             for name, weight in tuned.items()

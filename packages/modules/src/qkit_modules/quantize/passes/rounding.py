@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Generator, Mapping
 from typing import Any
 
@@ -63,6 +64,16 @@ def quantize_blocks(
                 return
 
 
+def quantize_tables(
+    packer: Packer, finished: Collection[int], load: Callable[[nn.Module], None]
+) -> Generator[tuple[int, Mapping[str, QuantizedWeight]]]:
+    """Likewise for `plan.tables`, whose places follow those of the blocks."""
+    for place, (name, table) in enumerate(packer.plan.tables.items(), len(packer.plan.blocks)):
+        if place not in finished:
+            load(table)
+            yield place, packer.run(packer.table(name))
+
+
 def round_blocks(run: Run) -> None:
     """Needs one block at a time."""
     finished = {place: functools.partial(run.block, place) for place in run.places if f"block-{place}" in run.store}
@@ -77,6 +88,8 @@ def round_blocks(run: Run) -> None:
     else:
         blocks = quantize_blocks(packer, run.windows, finished, run.load)
     with contextlib.closing(blocks):
-        for done, (place, packed) in enumerate(blocks, len(finished) + 1):
+        left = blocks if set(range(len(run.plan.blocks))) - finished.keys() else ()
+        tables = quantize_tables(packer, finished, run.load)
+        for done, (place, packed) in enumerate(itertools.chain(left, tables), len(finished) + 1):
             run.keep_block(place, packed)
             run.progress("Quantizing blocks", done, len(run.places))

@@ -11,7 +11,7 @@ from .state import Run
 
 
 def _kept(run: Run) -> list[bool]:
-    return [f"sensitivities-{place}" in run.store for place in run.places]
+    return [f"sensitivities-{place}" in run.store for place in range(len(run.plan.blocks))]
 
 
 def has_sensitivities(run: Run) -> bool:
@@ -30,7 +30,7 @@ def measure_sensitivities(run: Run) -> None:
     names = {
         module: name
         for module, (name, *_) in layers_of(run.model, run.plan).items()
-        if not is_experts(module) and run.plan.formats[name].calibrates
+        if not is_experts(module) and run.plan.formats[name].calibrates and name != run.plan.tied
     }
     with run.whole_model():
         step = functools.partial(run.progress, "Measuring sensitivity")

@@ -76,7 +76,8 @@ class _Twins:
         hessian, correction = drift.take()
         for layer in sharers:
             weight = dense_weight(layer)
-            if correction is not None and self.packer.calibrates(layer):
+            is_table = self.packer.names[layer] == [self.packer.plan.tied]  # whose rows are looked up as well
+            if correction is not None and self.packer.calibrates(layer) and not is_table:
                 weight = weight + weight.float() @ correction
             tasks |= self.packer.linear(layer, weight, hessian, sensitivities.get(self.packer.names[layer][0]))
         return tasks

@@ -66,7 +66,8 @@ class Run:
 
     @property
     def places(self) -> range:
-        return range(len(self.plan.blocks))
+        """One for each of the plan's blocks, and then for each of its tables."""
+        return range(len(self.plan.blocks) + len(self.plan.tables))
 
     def load(self, block: nn.Module) -> None:
         """To be called before a block's weights are read."""

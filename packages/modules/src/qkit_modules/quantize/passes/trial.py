@@ -1,6 +1,7 @@
 """Predicts the KL divergence that each layer would cause at each width, by rounding a few of its rows."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from ..calibration.hessians import ExpertHessians
 from ..calibration.tokens import some_of
 from ..ranks import Task
 from .packer import Packer
-from .rounding import quantize_blocks
+from .rounding import quantize_blocks, quantize_tables
 from .state import Run
 
 _TOKENS, _ROWS, _EXPERTS = 8192, 128, 4
@@ -64,12 +65,17 @@ class _Trial(Packer):
         total = rows.sqrt().mean(-1).square().sum() * rows.shape[1] if format.weighs_outputs else rows.sum()
         return QuantizedWeight(format, {}, scale * noise * total.item() / 2)
 
-    def linear(
-        self, module: nn.Module, weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None = None
-    ) -> dict[str, Task]:
-        if (name := self.names[module][0]) not in self.plan.choices:
+    def row_costs(self, name: str) -> Tensor:
+        if not self.plan.formats[name].looks_up:
+            return super().row_costs(name)
+        # A table's Hessian holds the whole cost, and each row has its token's share of that.
+        shares = super().row_costs(name) if name in self.costs else torch.ones(1, device=self.model.device)
+        return shares / shares.mean().clamp(min=1e-30) / self.plan.formats[name].shape[0]
+
+    def matrix(self, name: str, weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None) -> dict[str, Task]:
+        if name not in self.plan.choices:
             return {}
-        measure = functools.partial(self._divergence, name, weight.detach()[None], [hessian])
+        measure = functools.partial(self._divergence, name, weight[None], [hessian])
         return {name: self._task(name, weight, measure, None)}
 
     def experts(self, module: nn.Module, statistics: ExpertHessians | None) -> dict[str, Task]:
@@ -85,7 +91,9 @@ class _Trial(Packer):
 def predicted_divergences(run: Run) -> dict[str, dict[int, float]]:
     """For each of `plan.choices`, by width. It needs one block at a time."""
     windows, found = some_of(run.windows, _TOKENS), {}
-    for done, (_, block) in enumerate(quantize_blocks(_Trial(run, windows.numel()), windows, (), run.load), 1):
+    trial = _Trial(run, windows.numel())
+    blocks = itertools.chain(quantize_tables(trial, (), run.load), quantize_blocks(trial, windows, (), run.load))
+    for done, (_, block) in enumerate(blocks, 1):
         for name, result in block.items():
             choice, cost = run.plan.choices[name], result.error if math.isfinite(result.error) else 0
             harms = {width: _harm(choice.format(_GAUSSIAN_SHAPE, width), run.model.device) for width in choice.widths}
