@@ -60,6 +60,9 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
 
 
+TEMPLATE = "{% for m in messages %}<s>{{ m.content[:12] }}:{% endfor %}"  # prompts are cut to suit the short context
+
+
 def tiny_model(kind, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
@@ -71,9 +74,10 @@ def tiny_model(kind, **changes):
     return model.eval()
 
 
-def save_tiny(kind, folder, dtype=torch.bfloat16, **changes):
+def save_tiny(kind, folder, dtype=torch.bfloat16, template=None, **changes):
     tiny_model(kind, **changes).to(dtype).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    (tokenizer := tiny_tokenizer()).chat_template = template
+    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .report import contents, read_report, write_report
+from .report import REPORT, amend_report, contents, read_report, write_report
 
 _LOCK = "lock"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
@@ -81,6 +81,19 @@ def working_beside(output: Path) -> Iterator[Path]:
         finally:
             if {path.name for path in folder.iterdir()} <= {_LOCK}:
                 shutil.rmtree(folder)
+
+
+def amend(output: Path, name: str, data: bytes) -> None:
+    """Replaces one file of a finished output, and its checksum."""
+    with working_beside(output) as hidden:
+        (draft := hidden / "new").mkdir()
+        try:
+            (draft / name).write_bytes(data)
+            amend_report(output, draft, name)
+            for each in name, REPORT:
+                (draft / each).replace(output / each)
+        finally:
+            shutil.rmtree(draft)
 
 
 def save(output: Path, hidden: Path, write: Callable[[Path], None], report: Mapping[str, Any], overwrite: bool) -> None:

@@ -25,9 +25,10 @@ from ..hf.folder import (
 )
 from ..hf.structure import is_linear
 from ..hf.swap import packed_formats, packed_parts, set_tied
-from ..hf.tensor_files import TensorFiles, write_weights
+from ..hf.tensor_files import TensorFiles, size_on_disk, write_weights
 from ..layers import has_tied_head
 from . import destination, writing
+from .card import WITHOUT_QKIT, with_card
 from .loading import open_model
 
 
@@ -115,6 +116,12 @@ def export_model(
         else None
     )
     files = writing.other_files(folder) | writing.tokenizer_files(tokenizer_folder, reader, trust_remote_code)
+    facts = {
+        "Source": f"{Path(path_or_id).name}, whose weights have the digest {job.files.identity()}",
+        "Command": f"qkit export SOURCE -o OUTPUT{' --dense' * dense}",
+        "Size of the weights": f"{size_on_disk(shapes):,} bytes",
+    }
+    files = with_card(files, facts, WITHOUT_QKIT)
 
     def batches() -> Iterator[Mapping[str, Tensor]]:
         for batch in opened.stored.batches(others):

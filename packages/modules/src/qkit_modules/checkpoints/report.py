@@ -34,6 +34,13 @@ def write_report(folder: Path, report: Mapping[str, Any]) -> None:
     (folder / REPORT).write_bytes(_sealed({**report, "files": sorted([*names, REPORT]), "checksums": checksums}))
 
 
+def amend_report(folder: Path, draft: Path, name: str) -> None:
+    """Writes to `draft` the report that `folder` must have once it gets the draft's file of that name."""
+    report = read_report(folder)
+    report["checksums"][name] = _file_checksum(draft / name)
+    (draft / REPORT).write_bytes(_sealed(report))
+
+
 def read_report(folder: Path) -> dict[str, Any]:
     """Empty if there is none that can be read. Loading never needs it."""
     try:

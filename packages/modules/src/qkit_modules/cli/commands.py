@@ -129,11 +129,22 @@ def quantize(
         int | None,
         typer.Option(help="Bits for the head, and embeddings tied to it.", show_default="2 above the layers"),
     ] = None,
+    size: Annotated[
+        str | None, typer.Option(help="The most that the weights may take, such as 3.5GB. It chooses every width.")
+    ] = None,
+    mix: Annotated[bool, typer.Option(help="Add the model's own samples to the text of --calibration.")] = True,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what the job would write and need, and stop.")
+    ] = False,
+    context: Annotated[
+        int | None, typer.Option(help="For --dry-run, the tokens to size the cache for.", show_default="8192 at most")
+    ] = None,
 ) -> None:
     """Compress a model, save it, and report how the saved one does."""
+    from ..quantize.estimate import estimate
     from ..quantize.job import Job, try_checkpoint, write_checkpoint
     from ..quantize.ranks import own_device
-    from .report import how_it_does, what_was_written
+    from .report import how_it_does, what_was_written, what_would_be_written
 
     _quiet_libraries()
     _share_freed_memory()
@@ -141,20 +152,25 @@ def quantize(
     job = Job(
         model, output, format, bits, effort, calibration, calibration_tokens, own_device(_device(device)), seed,
         overwrite, trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe, tokenizer, code,
-        embedding_bits, head_bits,
+        embedding_bits, head_bits, size, mix,
     )  # fmt: skip
+    if dry_run:
+        print(what_would_be_written(job, estimate(job, context)))
+        return
+    if context is not None:
+        raise ValueError(f"--context is only for --dry-run, got {context} without it")
     with progress_display() as progress:
         written = write_checkpoint(job, progress)
     if written is not None:
         print(what_was_written(job, written), flush=True)
-        print(how_it_does(job, written, *try_checkpoint(job, written)))
+        print(how_it_does(written, *try_checkpoint(job, written)))
 
 
 @app.command("eval")
 @escaping()
 def evaluate(
-    model: Model,
-    text: Annotated[Path, typer.Option(help="The text file to score.", show_default=False)],
+    models: Annotated[list[str], typer.Argument(help="Model folders, or names on the Hub.", show_default=False)],
+    text: Annotated[Path | None, typer.Option(help="The text file to score.", show_default=False)] = None,
     reference: Annotated[str | None, typer.Option(help="Also report the KL divergence from this model.")] = None,
     windows: Annotated[int, typer.Option(help="How many windows to score, from the start of the text.")] = 8,
     window_length: Annotated[int, typer.Option(help="Tokens in a window, if the model's context allows.")] = 1024,
@@ -162,39 +178,23 @@ def evaluate(
     device: Device = None,
     trust_remote_code: Trust = False,
     tokenizer: Tokenizer = None,
+    chat: Annotated[
+        bool | None, typer.Option(help="Score the reference's own answers too.", show_default="if it has a template")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw KL against size in this SVG, PNG or PDF file.")] = None,
 ) -> None:
-    """Measure a model's perplexity on a text, in float32."""
-    from ..evaluation import perplexity as evaluation
-    from ..generation.sampling import context_length
-    from ..hf.folder import TOKENIZER_FILES, model_folder, read_config, read_files
-    from ..hf.text import first_tokens
-    from ..integrations.transformers.api import load
+    """Measure models' perplexity, and their divergence from a reference on text and chat, in float32."""
+    from .evaluate import Comparison
 
     _quiet_libraries()
     _check_range("windows", windows, 1)
     _check_range("window-length", window_length, 2)
-    reader, names = (
-        _tokenizer_of(model, tokenizer, trust_remote_code),
-        [model] if reference is None else [model, reference],
-    )
-    folders = [model_folder(name, trust_remote_code) for name in names]
-    length = min(window_length, *(context_length(read_config(folder, trust_remote_code)) for folder in folders))
-    tokens = first_tokens(text, reader, 2, windows * length)
-    has_its_own = reference is not None and (tokenizer is None or read_files(folders[1], TOKENIZER_FILES))
-    if has_its_own and _tokenizer(str(folders[1]), trust_remote_code).get_vocab() != reader.get_vocab():
-        raise ValueError(f"reference must have the same tokenizer as the model, but {reference!r} has another")
-    models = [load(name, _device(device), torch.float32, trust_remote_code) for name in names]
-    parts = [part for part in tokens.split(length) if len(part) > 1]
+    settings = windows, window_length, plot, _device(device), trust_remote_code, tokenizer is not None
+    comparison = Comparison(models, reference, text, chat, *settings)
     with progress_display() as progress:
-        result = evaluation.evaluate(models[0], None if reference is None else models[1], parts, progress)
-    if not math.isfinite(result.perplexity + (result.reference_perplexity or 0) + (result.kl or 0)):
-        raise ValueError(f"the model or its reference gives logits that are not finite on {text}")
-    if as_json:
-        print(json.dumps({key: value for key, value in asdict(result).items() if value is not None}))
-        return
-    print(f"Perplexity {result.perplexity:.3f} on {result.tokens:,} tokens")
-    if reference is not None:
-        print(f"Reference  {result.reference_perplexity:.3f}; KL divergence from it {result.kl:.4f} nats per token")
+        results = comparison.scores(_tokenizer_of(models[0], tokenizer, trust_remote_code), progress)
+    print(comparison.as_json(results) if as_json else comparison.as_text(results))
+    comparison.draw(results)
 
 
 @app.command()

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from ..checkpoints.inspection import Layer
 from ..evaluation.perplexity import Evaluation
 from ..formats import format_named
+from ..quantize.estimate import Estimate
 from ..quantize.job import PROMPT, Job, Written
+from ..quantize.plan import Plan
 from .terminal import one_line
 
 
@@ -14,7 +16,7 @@ def _line(label: str, text: str) -> str:
     return f"  {label:<17}" + textwrap.indent(text, " " * 19).lstrip()
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
@@ -40,13 +42,15 @@ def what_was_written(job: Job, written: Written) -> str:
         run.stream.opened.stored.unused, "not part of the language model, so left out, which the size above includes"
     )
     notes |= plan.ignored
-    settings = [" and ".join(dict.fromkeys(format.name for format in written.formats.values()))]
-    settings += [] if recipe.layers else [f"{recipe.bits or format_named(recipe.format).usual_bits:g} bits"]
+    own = [format for name, format in written.formats.items() if name not in plan.uncalibrated]
+    settings = [" and ".join(dict.fromkeys(format.name for format in own))]
+    bits_asked = f"{recipe.bits or format_named(recipe.format).usual_bits:g} bits"
+    settings += [f"at most {job.size}"] if job.size else [] if recipe.layers else [bits_asked]
     settings += [f"effort {recipe.effort}"] if tokens else []
-    used = f"{tokens:,} tokens, {_origin(job)}" if tokens else "none needed"
+    used = f"{tokens:,} tokens, {_origin(job, written)}" if tokens else "none needed"
     lines = [
         f"Wrote {one_line(job.output)} ({', '.join(settings)})",
-        _line("Size", f"{_size(before)} -> {_size(after)} ({before / after:.2f}x smaller)"),
+        _line("Size", f"{size_text(before)} -> {size_text(after)} ({before / after:.2f}x smaller)"),
         _line(
             "Bits per weight",
             f"{bits:.2f} in the {len(layers)} quantized layers, with scales and tables; "
@@ -54,26 +58,51 @@ def what_was_written(job: Job, written: Written) -> str:
         ),
         _line("Calibration", used),
         *(_line(label, text) for label, text in run.remarks.items()),
-        _line("Left dense", _by_reason(plan.dense)),
+        *_ends(plan),
+        _line("Left dense", _by_reason(plan.dense) or "no matrix"),
     ]
     return "\n".join([*lines, _line("Warnings", _by_reason(notes))] if notes else lines)
 
 
-def _origin(job: Job) -> str:
-    return "sampled from the model" if job.calibration is None else f"from {one_line(job.calibration)}"
+def _ends(plan: Plan) -> list[str]:
+    ends = [name for name, format in plan.formats.items() if format.looks_up or name in plan.uncalibrated]
+    bits = {name: f"{8 * plan.formats[name].nbytes / plan.sizes[name]:.2f} bits" for name in ends}
+    bits |= {plan.tied: f"{bits[plan.tied]}, stored once for the head too"} if plan.tied else {}
+    return [_line("Embeddings, head", _by_reason(bits))] if bits else []
 
 
-def how_it_does(job: Job, written: Written, result: Evaluation, sample: str) -> str:
-    origin = "of the sample" if written.tokens is None else f"{_origin(job)} and not used for calibration"
-    return "\n".join(
-        [
-            _line(
-                "KL divergence",
-                f"{result.kl:.4f} nats per token from the original, on {result.tokens:,} tokens {origin}",
-            ),
-            _line("Sample", f"> {PROMPT}\n{sample.strip()}"),
-        ]
-    )
+def _origin(job: Job, written: Written) -> str:
+    assert written.tokens is not None
+    sampled, chat = written.tokens.sampled.tolist()
+    own = f"sampled from the model{f', {chat:,} of them in its chat template' if chat else ''}"
+    if job.calibration is None:
+        return own
+    rest = f" and {sampled:,} {own}" if sampled else " alone, since the model is too large to sample" * job.mix
+    return f"{f'{written.tokens.used.numel() - sampled:,} ' * bool(sampled)}from {one_line(job.calibration)}{rest}"
+
+
+def how_it_does(written: Written, scores: Mapping[str, Evaluation], sample: str) -> str:
+    unseen = "" if written.tokens is None else ", not used for calibration"
+    lines = [f"{each.divergence} on {each.tokens:,} tokens of {kind}{unseen}" for kind, each in scores.items()]
+    return "\n".join([_line("KL divergence", "\n".join(lines)), _line("Sample", f"> {PROMPT}\n{sample.strip()}")])
+
+
+def what_would_be_written(job: Job, found: Estimate) -> str:
+    plan, minutes = found.plan, found.seconds / 60
+    bound = "at most " if plan.choices else ""
+    cache = "unknown until the model runs" if found.cache is None else f"{size_text(found.cache)} in 16 bits"
+    time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.0f} minutes" if minutes > 1.5 else "a minute"
+    lines = [
+        f"Would write {one_line(job.output)}, with {len(plan.formats)} quantized layers",
+        _line("Size", f"{size_text(found.source)} -> {bound}{size_text(found.size)} ({found.size:,} bytes)"),
+        *([] if job.size else _ends(plan)),
+        _line("Left dense", _by_reason(plan.dense) or "no matrix"),
+        _line("Cache", f"{cache}, for a context of {found.context:,} tokens"),
+        _line("Peak memory", f"about {size_text(found.memory)} on {job.device}"),
+        _line("Disk", f"about {size_text(found.disk)} at the peak, beside the source"),
+        _line("Time", f"roughly {time}, at effort {found.recipe.effort}"),
+    ]
+    return "\n".join(lines)
 
 
 def layer_table(layers: Mapping[str, Layer]) -> str:

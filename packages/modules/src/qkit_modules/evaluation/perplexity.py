@@ -15,38 +15,56 @@ _POSITIONS = 256  # softmaxes are taken this many at a time, since each is as wi
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Means over `tokens` next-token predictions. `kl` is KL(reference ‖ model) in nats."""
+    """Means over `tokens` next-token predictions. `kl` is KL(reference ‖ model) in nats.
+
+    Attributes:
+        kl_p99: The divergence that one token in a hundred exceeds.
+        top1: The share of tokens at which both models find the same one likeliest.
+    """
 
     tokens: int
     perplexity: float
     reference_perplexity: float | None = None
     kl: float | None = None
+    kl_p99: float | None = None
+    top1: float | None = None
+
+    @property
+    def divergence(self) -> str:
+        return f"{self.kl:.4f} nats per token (99th percentile {self.kl_p99:.3f}, top-1 agreement {self.top1:.1%})"
 
 
 @torch.no_grad()
 def evaluate(
-    model: Any, reference: Any | None, windows: Sequence[Tensor], progress: Callable[[str, int, int], None]
+    model: Any,
+    reference: Any | None,
+    windows: Sequence[Tensor],
+    progress: Callable[[str, int, int], None],
+    scored: Tensor | None = None,
 ) -> Evaluation:
-    """Runs each window alone and scores all its tokens but the first."""
+    """Runs each window alone and scores all its tokens but the first, or those that `scored` marks."""
     models = [model] if reference is None else [model, reference]
-    losses, kl = [0.0] * len(models), 0.0
+    losses, divergences, agreed, tokens = [0.0] * len(models), list[Tensor](), 0, 0
     for done, window in enumerate(windows, 1):
         check_tokens(model, window)
         window = window.to(model.device)
         logits = [each(window[None], use_cache=False).logits[0, :-1] for each in models]
         if logits[0].shape != logits[-1].shape:
             raise ValueError(f"reference must have the model's {logits[0].shape[1]} tokens, got {logits[1].shape[1]}")
-        for start in range(0, len(window) - 1, _POSITIONS):
-            part = slice(start, start + _POSITIONS)
+        places = torch.arange(len(window) - 1) if scored is None else scored[done - 1, 1:].nonzero()[:, 0]
+        tokens += len(places)
+        for part in places.to(model.device).split(_POSITIONS):
             logs = [each[part].float().log_softmax(-1) for each in logits]
             for i, log in enumerate(logs):
                 losses[i] -= log.gather(1, window[1:][part, None]).sum().item()
             if reference is not None:
                 terms = logs[1].exp() * (logs[1] - logs[0])
-                kl += terms.masked_fill(logs[1] == -torch.inf, 0).sum().item()
+                divergences.append(terms.masked_fill(logs[1] == -torch.inf, 0).sum(-1).cpu())
+                agreed += (logs[0].argmax(-1) == logs[1].argmax(-1)).sum().item()
         progress("Evaluating", done, len(windows))
-    tokens = sum(len(window) - 1 for window in windows)
     perplexities = [math.exp(min(loss / tokens, 700)) for loss in losses]
     if reference is None:
         return Evaluation(tokens, perplexities[0])
-    return Evaluation(tokens, perplexities[0], perplexities[1], kl / tokens)
+    kl = torch.cat(divergences).double()
+    p99 = kl.kthvalue(math.ceil(0.99 * tokens)).values.item()
+    return Evaluation(tokens, perplexities[0], perplexities[1], kl.mean().item(), p99, agreed / tokens)

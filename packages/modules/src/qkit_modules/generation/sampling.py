@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..hf.text import well_formed
+from ..hf.text import has_chat_template, well_formed
 from .decoder import Decoder
 
 _COLDEST = 1e-5  # below this temperature logits overflow, and sampling is greedy anyway
@@ -44,8 +44,7 @@ def check_tokens(model: Any, tokens: Tensor | None) -> None:
 
 
 def _prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Any:
-    is_mistrals = type(tokenizer).__name__ == "MistralCommonBackend"  # it has its chat format in code
-    if not (chat and (is_mistrals or tokenizer.chat_template)):
+    if not (chat and has_chat_template(tokenizer)):
         return tokenizer(prompt, return_tensors="pt")["input_ids"]
     messages = [{"role": "user", "content": prompt}]
     try:

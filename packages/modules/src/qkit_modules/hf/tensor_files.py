@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 import xxhash
@@ -23,7 +23,7 @@ from .folder import INDEX, first_line
 SHARD_BYTES = 5 * 10**9
 # In each file's metadata: the `checksum` of every tensor in all the files, sorted and joined.
 CHECKSUMS, _DIGITS = "qkit_checksums_v1", 16
-_KINDS = {
+KINDS = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL",
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8",
     torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
@@ -130,7 +130,7 @@ def _header(shapes: Mapping[str, Tensor], checksums: str) -> tuple[bytes, dict[s
     for name, tensor in sorted(shapes.items(), key=lambda item: (-item[1].itemsize, item[0])):
         starts[name], end = end, end + tensor.nbytes
         entries[name] = {
-            "dtype": _KINDS[tensor.dtype],
+            "dtype": KINDS[tensor.dtype],
             "shape": list(tensor.shape),
             "data_offsets": [starts[name], end],
         }
@@ -162,15 +162,25 @@ def write_files(files: Mapping[Path, Mapping[str, Tensor]], batches: Iterable[Ma
             os.fsync(file.fileno())
 
 
-def write_weights(folder: Path, shapes: Mapping[str, Tensor], batches: Iterable[Mapping[str, Tensor]]) -> None:
-    """As one file, or as shards with an index."""
-    split = split_state_dict_into_shards_factory(
+def _split(shapes: Mapping[str, Tensor]) -> Any:
+    return split_state_dict_into_shards_factory(
         dict(sorted(shapes.items())),
         get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
-    shards = split.filename_to_tensors.items()
+
+
+def size_on_disk(shapes: Mapping[str, Tensor]) -> int:
+    """Of the weight files that `write_weights` would make."""
+    room, shards = "0" * _DIGITS * len(shapes), _split(shapes).filename_to_tensors.values()
+    headers = sum(len(_header({name: shapes[name] for name in names}, room)[0]) for names in shards)
+    return headers + sum(tensor.nbytes for tensor in shapes.values())
+
+
+def write_weights(folder: Path, shapes: Mapping[str, Tensor], batches: Iterable[Mapping[str, Tensor]]) -> None:
+    """As one file, or as shards with an index."""
+    shards = (split := _split(shapes)).filename_to_tensors.items()
     write_files({folder / file: {name: shapes[name] for name in names} for file, names in shards}, batches)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}

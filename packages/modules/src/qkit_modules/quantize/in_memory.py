@@ -19,7 +19,7 @@ from .recipe import Recipe
 from .work import InMemory
 
 
-def _windows(model: Any, given: Any, tokenizer: Any, asked: int | None, effort: str, seed: int) -> Tensor:
+def _windows(model: Any, given: Any, tokenizer: Any, asked: int | None, effort: str, seed: int, mix: bool) -> Tensor:
     if isinstance(given, Tensor):
         if given.dim() != 2 or not given.numel() or given.dtype not in (torch.int32, torch.int64) or given.min() < 0:
             raise ValueError(f"calibration must be token ids [windows, length], got {given.dtype} {list(given.shape)}")
@@ -33,7 +33,8 @@ def _windows(model: Any, given: Any, tokenizer: Any, asked: int | None, effort: 
     budget, context = asked or tokens_from.budget(model, effort, sampled=given is None), context_length(model.config)
     if given is None:
         return tokens_from.from_model(model, tokenizer, budget, context, seed, lambda *_: None).used
-    return tokens_from.from_file(model, Path(given), tokenizer, budget, context).used
+    text = tokens_from.from_file(model, Path(given), tokenizer, budget, context)
+    return (tokens_from.mixed(text, model, tokenizer, budget, context, seed, lambda *_: None) if mix else text).used
 
 
 def quantize_in_place(
@@ -43,6 +44,7 @@ def quantize_in_place(
     tokenizer: Any = None,
     calibration_tokens: int | None = None,
     seed: int = 0,
+    mix: bool = True,
 ) -> None:
     """See `quantize_model`. `recipe_for` takes the effort that is usual on the model's device."""
     if is_quantized(model.config):
@@ -53,7 +55,7 @@ def quantize_in_place(
     recipe, training = recipe_for(tokens_from.usual_effort(model.device)), model.training
     try:
         plan = plan_model(model.eval(), recipe)
-        arguments = model, calibration, tokenizer, calibration_tokens, recipe.effort, seed
+        arguments = model, calibration, tokenizer, calibration_tokens, recipe.effort, seed, mix
         with torch.inference_mode(False):
             run_passes(
                 run := Run(model, plan, recipe, _windows(*arguments) if plan.calibrates else None, seed, InMemory())

@@ -146,14 +146,15 @@ class Plan:
     def bytes_by_width(self, name: str) -> dict[int, int]:
         """For one of `choices`."""
         choice, shape = self.choices[name], self.formats[name].shape
-        return {width: stored_bytes(choice.format(shape, width), self.sizes[name]) for width in choice.widths}
+        formats = {width: choice.format(shape, width) for width in choice.widths}
+        stored = {width: empty_tensors(each, self.sizes[name]) | each.constants() for width, each in formats.items()}
+        return {width: sum(tensor.nbytes for tensor in tensors.values()) for width, tensors in stored.items()}
 
 
-def stored_bytes(format: WeightFormat, weights: int) -> int:
+def empty_tensors(format: WeightFormat, weights: int) -> dict[str, Tensor]:
     """Of a matrix, or of a stack with that many weights in all."""
     experts = weights // math.prod(format.shape)
-    tensors = format.stored_stack(experts) if experts > 1 else format.stored()
-    return sum(tensor.nbytes for tensor in (tensors | format.constants()).values())
+    return format.stored_stack(experts) if experts > 1 else format.stored()
 
 
 def _plan_experts(owner: str, module: Any, recipe: Recipe) -> dict[str, WeightFormat] | str:

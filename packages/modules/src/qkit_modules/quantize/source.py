@@ -25,11 +25,13 @@ class Source:
     """Its small files are read at once, and each read of a tensor is held to the first.
 
     Attributes:
+        hub_name: None if it is a local folder.
         kept: The files that a checkpoint takes over as they are.
     """
 
     def __init__(self, model: str, tokenizer: str | None, trust_remote_code: bool) -> None:
         self.folder = model_folder(model, trust_remote_code)
+        self.hub_name = None if Path(model).expanduser().exists() else model
         self._settings = (self.folder / "config.json").read_bytes()
         self.config = read_config(self.folder, trust_remote_code)
         if is_quantized(self.config):
@@ -45,6 +47,13 @@ class Source:
     @property
     def paths(self) -> list[Path]:
         return [self.folder, self.tokenizer_folder, *self.weights.paths]
+
+    @property
+    def origin(self) -> str:
+        """Its name and revision, with no path of this machine."""
+        if self.hub_name:
+            return f"{self.hub_name}, revision {self.folder.name}"
+        return f"{self.folder.resolve().name}, whose weights have the digest {self.weights.identity()}"
 
     def identity(self) -> dict[str, str]:
         tokenizer = [(name, xxhash.xxh3_64_hexdigest(data)) for name, data in self._tokenizer_files.items()]

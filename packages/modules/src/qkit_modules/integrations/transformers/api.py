@@ -54,6 +54,7 @@ def quantize_model(
     tokenizer: Any = None,
     calibration_tokens: int | None = None,
     seed: int = 0,
+    mix: bool = True,
 ) -> Any:
     """Replaces a causal language model's layers and experts by packed ones, and returns the model.
 
@@ -65,10 +66,11 @@ def quantize_model(
             trellis codes use any.
         tokenizer: By default, the one in the folder that the model came from.
         calibration_tokens: How many tokens to take from the file, or to sample.
+        mix: Whether half of those are the model's own samples when there is a file.
     """
     if not isinstance(config, QkitConfig | None):
         raise TypeError(f"config must be a QkitConfig, got {type(config).__name__}")
-    quantize_in_place(model, (config or QkitConfig()).recipe, calibration, tokenizer, calibration_tokens, seed)
+    quantize_in_place(model, (config or QkitConfig()).recipe, calibration, tokenizer, calibration_tokens, seed, mix)
     return mark_quantized(model)
 
 

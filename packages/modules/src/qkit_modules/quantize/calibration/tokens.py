@@ -1,5 +1,6 @@
 """Chooses the tokens to calibrate on, and others to judge the result on."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...generation.sampling import check_tokens, continue_tokens
+from ...generation import samples
+from ...generation.sampling import check_tokens
 from ...hf.text import spread_tokens
 
 Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all
 
 LEAST_TOKENS, _MOST_SAMPLED = 256, 1 << 24
 _WINDOW, _HELD_OUT_TOKENS = 1024, 2048
-# Many short samples: a step costs little more for 64 sequences than for one, and their cache stays small.
-_SAMPLE_LENGTH, _SAMPLE_BATCH = 256, 64
 # The least and the most tokens, by effort. Between them, it is so many for each of the model's hidden features.
 _BUDGETS, _TOKENS_PER_FEATURE = {"fast": (32768, 32768), "best": (32768, 131072)}, 32
+_HELD_OUT_SAMPLES = 4  # of each kind
 
 
 def usual_effort(device: torch.device) -> str:
@@ -33,7 +34,7 @@ def check_budget(asked: int | None, sampled: bool) -> None:
 
 
 def budget(model: Any, effort: str, sampled: bool) -> int:
-    """Half as many if they are sampled, which costs another pass through the model."""
+    """Half as many if they are all sampled, which costs another pass through the model."""
     least, most = _BUDGETS[effort]
     tokens = min(max(_TOKENS_PER_FEATURE * model.get_input_embeddings().weight.shape[1], least), most)
     return tokens // 2 if sampled else tokens
@@ -41,10 +42,20 @@ def budget(model: Any, effort: str, sampled: bool) -> int:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Windows of tokens [count, length]. No held-out token is among those used."""
+    """Windows of tokens [count, length]. Calibration sees only those that are `used`.
+
+    Attributes:
+        held_out: From the user's text, or else sampled outside the chat template.
+        chat: The model's answers to other prompts than calibration's; none if it could not chat.
+        answers: Which of those tokens are no prompt's.
+        sampled: How many of the used tokens the model sampled, and how many of those are in its chat template.
+    """
 
     used: Tensor
     held_out: Tensor
+    chat: Tensor
+    answers: Tensor
+    sampled: Tensor
 
 
 def some_of(windows: Tensor, tokens: int) -> Tensor:
@@ -53,15 +64,9 @@ def some_of(windows: Tensor, tokens: int) -> Tensor:
     return windows[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)]
 
 
-def _opening(tokenizer: Any) -> list[int]:
-    """The token that this tokenizer puts before every text, if any: some models go astray without it."""
-    first = tokenizer("a")["input_ids"][:1]
-    return list(first) if first == [tokenizer.bos_token_id] else []
-
-
 def from_text(tokens: Tensor, tokenizer: Any, budget: int, context: int) -> Calibration:
     """The end of the text is held out; windows spread evenly over the rest fill the budget."""
-    opening = torch.tensor(_opening(tokenizer), dtype=tokens.dtype)
+    opening = torch.tensor(samples.opening(tokenizer), dtype=tokens.dtype)
 
     def windows(part: Tensor, most: int) -> Tensor:
         length = min(min(_WINDOW, context) - len(opening), len(part), most)
@@ -69,8 +74,9 @@ def from_text(tokens: Tensor, tokenizer: Any, budget: int, context: int) -> Cali
         starts = (i * (len(part) // count) for i in range(count))
         return torch.stack([torch.cat([opening, part[start : start + length]]) for start in starts])
 
-    held = min(_HELD_OUT_TOKENS, len(tokens) // 8)
-    return Calibration(windows(tokens[:-held], budget), windows(tokens[-held:], held))
+    held, nothing = min(_HELD_OUT_TOKENS, len(tokens) // 8), tokens.new_zeros(0, 0)
+    used = windows(tokens[:-held], budget)
+    return Calibration(used, windows(tokens[-held:], held), nothing, nothing.bool(), tokens.new_zeros(2))
 
 
 def from_file(model: Any, path: Path, tokenizer: Any, budget: int, context: int) -> Calibration:
@@ -79,31 +85,30 @@ def from_file(model: Any, path: Path, tokenizer: Any, budget: int, context: int)
 
 
 def from_model(model: Any, tokenizer: Any, budget: int, context: int, seed: int, progress: Progress) -> Calibration:
-    """Samples at temperature 1 with no cut-off, so that the text has the variety of what the model was trained on.
-
-    Most samples start from a random token, which gives prose, code and lists of all kinds; one in eight starts from the
-    beginning-of-text token, which in a chat model opens a conversation.
-    """
-    generator, opening, length = torch.Generator().manual_seed(seed), _opening(tokenizer), min(_SAMPLE_LENGTH, context)
+    """Half of the samples are conversations, if the model has a chat template. Those come first."""
+    length = min(samples.LENGTH, context)
     used = -(-budget // length)
-    count = used + max(min(_HELD_OUT_TOKENS // 2 // length, used), 1)
-    vocabulary = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
-    prompts = torch.randint(vocabulary, (count, 1), generator=generator)
-    if opening:
-        prompts = torch.cat([torch.full_like(prompts, opening[0]), prompts], dim=1)
-    elif tokenizer.bos_token_id is not None:
-        prompts[::8] = tokenizer.bos_token_id
-    batches = prompts.tensor_split(max(round(count / _SAMPLE_BATCH), 1))
-    steps, done = length - prompts.shape[1], 0
+    held = min(_HELD_OUT_SAMPLES, used)
+    chats, held_chats = (-(-used // 2), held) if samples.can_chat(tokenizer, length) else (0, 0)
+    scripts = samples.chats(tokenizer, chats, seed) + samples.free_texts(model, tokenizer, used - chats + held, seed)
+    scripts += samples.held_out_chats(tokenizer, held_chats)
+    step = functools.partial(progress, "Sampling calibration text")
+    tokens, own = samples.sample(model, tokenizer, scripts, length, seed, step)
+    return Calibration(
+        *tokens.split([used, held, held_chats]), own[used + held :], length * torch.tensor([used, chats])
+    )
 
-    def choose(logits: Tensor) -> Tensor:
-        nonlocal done
-        progress("Sampling calibration text", done := done + 1, steps * len(batches))
-        running = logits.float().softmax(-1).cumsum(-1)
-        if not running[:, -1].isfinite().all():
-            raise ValueError("the model's logits are not finite, so it cannot sample text to calibrate on")
-        draws = torch.rand(len(logits), 1, generator=generator).to(logits.device) * running[:, -1:]
-        return torch.searchsorted(running, draws)[:, 0]
 
-    samples = torch.cat([continue_tokens(model, batch, steps, choose) for batch in batches])
-    return Calibration(samples[:used], samples[used:])
+def mixed(
+    text: Calibration, model: Any, tokenizer: Any, budget: int, context: int, seed: int, progress: Progress
+) -> Calibration:
+    """Half of the budget goes to the user's text, and as much again to the model's own samples.
+
+    A model that is fitted to one kind of text alone gets worse on every other, its own conversations among them.
+    """
+    length = min(text.used.shape[1], budget // 2)
+    theirs = some_of(text.used[:, :length], budget // 2)
+    own = from_model(model, tokenizer, theirs.numel(), context, seed, progress)
+    joined = own.used.flatten()[: theirs.numel()].view_as(theirs)  # as texts are packed for training
+    counts = own.sampled.clamp(max=theirs.numel())
+    return Calibration(torch.cat([theirs, joined]), text.held_out, own.chat, own.answers, counts)

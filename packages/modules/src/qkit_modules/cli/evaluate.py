@@ -1,0 +1,135 @@
+"""The work of `qkit eval`."""
+
+import functools
+import importlib.util
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoints.destination import check_apart
+from ..evaluation.perplexity import Evaluation, evaluate
+from ..generation import samples
+from ..generation.sampling import context_length
+from ..hf.folder import TOKENIZER_FILES, model_folder, read_config, read_files, read_tokenizer, weight_files
+from ..hf.text import first_tokens
+from ..integrations.transformers.api import load
+from .report import size_text
+from .terminal import one_line
+
+_CHATS, _SUFFIXES = 8, (".svg", ".png", ".pdf")
+TEXT, CHAT = "Text", "Chat"
+Scores = dict[str, Evaluation]  # by the kind of text
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The arguments of the command."""
+
+    models: Sequence[str]
+    reference: str | None
+    text: Path | None
+    chat: bool | None
+    windows: int
+    window_length: int
+    plot: Path | None
+    device: str
+    trust_remote_code: bool
+    has_other_tokenizer: bool
+
+    def __post_init__(self) -> None:
+        for option, given in ("--chat", self.chat), ("--plot", self.plot):
+            if given and self.reference is None:
+                raise ValueError(f"{option} needs --reference, the model that the others are compared with")
+        if self.plot and (self.plot.suffix.lower() not in _SUFFIXES or not self.plot.parent.is_dir()):
+            raise ValueError(
+                f"plot must be a {', '.join(_SUFFIXES)} file in a folder that exists, got {str(self.plot)!r}"
+            )
+        if self.plot and importlib.util.find_spec("matplotlib") is None:
+            raise ValueError("plot needs matplotlib, which the extra qkit-modules[plots] installs")
+
+    @functools.cached_property
+    def folders(self) -> dict[str, Path]:
+        names = [*self.models, *filter(None, [self.reference])]
+        return {name: model_folder(name, self.trust_remote_code) for name in names}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: sum(path.stat().st_size for path in weight_files(self.folders[name])) for name in self.models}
+
+    def _check_tokenizers(self, tokenizer: Any) -> None:
+        for name, folder in list(self.folders.items())[1:]:
+            has_its_own = not self.has_other_tokenizer or read_files(folder, TOKENIZER_FILES)
+            if has_its_own and read_tokenizer(folder, self.trust_remote_code).get_vocab() != tokenizer.get_vocab():
+                role = "reference" if name == self.reference else "each model"
+                raise ValueError(f"{role} must have the same tokenizer as the model, but {name!r} has another")
+
+    def scores(self, tokenizer: Any, progress: Callable[[str, int, int], None]) -> dict[str, Scores]:
+        """One model is in memory at a time, beside the reference."""
+        if self.plot:
+            check_apart(self.plot, [self.text, *self.folders.values()])
+        context = min(context_length(read_config(folder, self.trust_remote_code)) for folder in self.folders.values())
+        length, texts = min(self.window_length, context), dict[str, Any]()
+        if self.text:
+            tokens = first_tokens(self.text, tokenizer, 2, self.windows * length)
+            texts[TEXT] = [part for part in tokens.split(length) if len(part) > 1], None
+        self._check_tokenizers(tokenizer)
+        length = min(samples.LENGTH, context)
+        chats = self.reference is not None and self.chat is not False and samples.can_chat(tokenizer, length)
+        if self.chat and not chats:
+            raise ValueError("--chat needs a tokenizer whose chat template takes a lone question, and this has none")
+        if not (texts or chats):
+            raise ValueError("give a text to score with --text, or a --reference that has a chat template")
+        loaded = functools.partial(
+            load, device=self.device, dtype=torch.float32, trust_remote_code=self.trust_remote_code
+        )
+        reference = None if self.reference is None else loaded(self.reference)
+        if chats:
+            step = functools.partial(progress, "Sampling answers")
+            texts[CHAT] = samples.sample(
+                reference, tokenizer, samples.held_out_chats(tokenizer, _CHATS), length, 0, step
+            )
+
+        def scored(name: str) -> Scores:
+            model = loaded(name)
+            found = {kind: evaluate(model, reference, parts, progress, own) for kind, (parts, own) in texts.items()}
+            if not all(math.isfinite(value or 0) for each in found.values() for value in asdict(each).values()):
+                raise ValueError(f"{name!r} or its reference gives logits that are not finite on {self.text or 'chat'}")
+            return found
+
+        return {name: scored(name) for name in dict.fromkeys(self.models)}
+
+    def draw(self, results: Mapping[str, Scores]) -> None:
+        if self.plot:
+            from ..evaluation.plot import plot_divergences
+
+            labels = {name: one_line(Path(name).name or name) for name in results}
+            labels = labels if len(set(labels.values())) == len(labels) else {name: one_line(name) for name in results}
+            kinds = next(iter(results.values()))
+            panels = {kind: {labels[name]: each[kind].kl or 0 for name, each in results.items()} for kind in kinds}
+            plot_divergences(self.plot, {labels[name]: size for name, size in self.sizes.items()}, panels)
+
+    def as_json(self, results: Mapping[str, Scores]) -> str:
+        def entry(scores: Scores) -> dict[str, Any]:
+            found = {kind: {k: v for k, v in asdict(each).items() if v is not None} for kind, each in scores.items()}
+            return found.get(TEXT, {}) | ({"chat": found[CHAT]} if CHAT in found else {})
+
+        if len(self.models) == 1:
+            return json.dumps(entry(results[self.models[0]]))
+        return json.dumps({name: {"bytes": self.sizes[name]} | entry(scores) for name, scores in results.items()})
+
+    def as_text(self, results: Mapping[str, Scores]) -> str:
+        lines = []
+        for name, scores in results.items():
+            lines += [f"{one_line(name)} ({size_text(self.sizes[name])})"] if len(self.models) > 1 else []
+            if text := scores.get(TEXT):
+                lines.append(f"Perplexity {text.perplexity:.3f} on {text.tokens:,} tokens")
+            if text and self.reference is not None:
+                lines.append(f"Reference  {text.reference_perplexity:.3f}; KL divergence from it {text.divergence}")
+            if chat := scores.get(CHAT):
+                lines.append(f"Chat       KL divergence {chat.divergence}, on {chat.tokens:,} tokens of its answers")
+        return "\n".join(lines)
