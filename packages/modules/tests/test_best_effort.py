@@ -152,4 +152,4 @@ def test_torchrun_gives_the_bytes_of_one_process_even_after_a_rank_dies(llama, t
     assert resumed.returncode == 0, resumed.stderr
     assert weights(tmp_path / "out") == weights(tmp_path / "alone")
     assert resumed.stdout.count("Wrote") == 1
-    assert all(f"<quantized {count}>" in resumed.stdout for count in ((5, 2) if ranks == 2 else (7,)))
+    assert all(f"<quantized {count}>" in resumed.stdout for count in ((6, 2) if ranks == 2 else (8,)))

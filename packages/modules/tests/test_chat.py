@@ -57,6 +57,12 @@ def test_half_of_a_mixture_is_the_users_text(tokenizer, budget):
     assert torch.equal(mixed.held_out, text.held_out)
 
 
+def test_tuning_is_judged_on_windows_of_every_kind_that_nothing_was_fitted_on():
+    fitted, judged = calibration.held_back(torch.arange(32)[:, None])
+    assert sorted(torch.cat([fitted, judged])[:, 0].tolist()) == list(range(32))
+    assert (judged[:, 0] // 8).tolist() == [0, 1, 2, 3]
+
+
 def test_a_model_too_large_to_sample_runs_on_the_text_alone(qkit, chatty, text, tmp_path, monkeypatch):
     options = "--calibration", text, "--calibration-tokens", 384, "--effort", "fast", "--include", "0.mlp"
     mixed = qkit("quantize", chatty, "-o", tmp_path / "mixed", *options).out
@@ -64,7 +70,7 @@ def test_a_model_too_large_to_sample_runs_on_the_text_alone(qkit, chatty, text, 
     assert "tokens of its chat answers, not used for calibration" in mixed
     qkit("quantize", chatty, "-o", tmp_path / "plain", "--no-mix", *options)
     monkeypatch.setattr(job, "fits", lambda size, device: False)
-    assert "alone, since the model is too large" in qkit("quantize", chatty, "-o", tmp_path / "large", *options).out
+    assert "alone, since the model could not sample" in qkit("quantize", chatty, "-o", tmp_path / "large", *options).out
     large, *others = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("large", "plain", "mixed"))
     assert [large == other for other in others] == [True, False]
 
@@ -89,7 +95,9 @@ def test_the_percentile_and_the_agreement_are_those_of_the_scored_tokens():
         ours, theirs = (each(windows).logits[:, :-1][scored[:, 1:]].log_softmax(-1) for each in (model, reference))
     kl, result = (theirs.exp() * (theirs - ours)).sum(-1), evaluate(model, reference, windows, silent, scored)
     assert result.tokens == len(kl)
-    assert (result.kl, result.kl_p99) == pytest.approx((kl.mean(), kl.quantile(0.99, interpolation="higher")), 1e-3)
+    assert (result.kl, result.kl_p99) == pytest.approx(
+        (kl.mean().item(), kl.sort().values[-1 - len(kl) // 100].item()), 1e-3
+    )
     assert result.top1 == pytest.approx((ours.argmax(-1) == theirs.argmax(-1)).float().mean().item())
 
 

@@ -15,12 +15,13 @@ from tiny import TEXT, save_tiny, tiny_tokenizer
 def test_quantize_then_eval_and_generate(qkit, llama, text, tmp_path, device):
     out = tmp_path / "deep/out"
     printed = qkit("quantize", llama, "--bits", 3, "-o", out, "--calibration-tokens", 512)
-    assert re.search(r"Quantizing blocks: 1/2, \d+:\d\d:\d\d left", printed.err)
+    assert re.search(r"Quantizing blocks: 1/3, \d+:\d\d:\d\d left", printed.err)
     stored = load_file(out / "model.safetensors")
-    bits = 8 * sum(t.nbytes for name, t in stored.items() if "_proj." in name) / (2 * (4 * 64 * 64 + 3 * 64 * 112))
-    assert f"{bits:.2f} in the 14 quantized layers" in printed.out
+    bits = 8 * sum(t.nbytes for name, t in stored.items() if "norm" not in name and "multiplier" not in name)
+    bits /= 2 * (4 * 64 * 64 + 3 * 64 * 112) + 258 * 64
+    assert f"{bits:.2f} in the 15 quantized layers" in printed.out
     assert f"effort {'fast' if device == 'cpu' else 'best'}" in printed.out
-    assert "lm_head: the output head is quantized only if" in printed.out
+    assert re.search(r"model.embed_tokens: \S+ bits, stored once for the head too", printed.out)
     assert 0 < float(re.search(r"KL divergence  +(\S+)", printed.out)[1]) < 0.1
     answer = qkit("generate", out, job.PROMPT, "--max-new-tokens", 64).out
     assert answer.split()
@@ -31,6 +32,8 @@ def test_quantize_then_eval_and_generate(qkit, llama, text, tmp_path, device):
     with torch.no_grad():
         ours, theirs = (load(path, device, torch.float32)(windows, labels=windows) for path in (out, llama))
     logs = [each.logits[:, :-1].log_softmax(-1).flatten(0, 1) for each in (ours, theirs)]
+    assert result.pop("kl_p99") > result["kl"]
+    assert 0.5 < result.pop("top1") < 1
     assert result == {
         "tokens": 3 * 95,
         "perplexity": pytest.approx(math.exp(ours.loss), rel=1e-4),
@@ -192,7 +195,10 @@ def test_temperature_0_takes_the_likeliest_token_whatever_the_settings(qkit, lla
     assert qkit("generate", folder, "the the", "--max-new-tokens", 12).out == f"{answer}\n"
 
 
-def test_a_pattern_that_does_nothing_says_so(qkit, llama, tmp_path):
-    options = "--format", "nf4", "--include", "mlp", "--include", "embed_tokens"
-    with pytest.warns(UserWarning, match="'embed_tokens': it does nothing.*embeddings are not quantized"):
-        assert "it does nothing" in qkit("quantize", llama, "-o", tmp_path / "out", *options).out
+def test_a_pattern_that_does_nothing_says_so(qkit, tmp_path):
+    source, options = (
+        save_tiny("gpt2", tmp_path / "source"),
+        ("--format", "nf4", "--include", "mlp", "--include", "wpe"),
+    )
+    with pytest.warns(UserWarning, match="'wpe': it does nothing.*outside the decoder blocks"):
+        assert "it does nothing" in qkit("quantize", source, "-o", tmp_path / "out", *options).out

@@ -99,8 +99,8 @@ def test_layers_that_cannot_be_swapped_stay_dense_with_a_reason():
     second.mlp.forward = lambda x: x @ second.mlp.up_proj.weight.T @ second.mlp.down_proj.weight.T
     second.extra = nn.Linear(64, 4)
     assert {name.removeprefix("model."): reason for name, reason in plan_of(model).dense.items()} == {
-        "embed_tokens": "embeddings are not quantized",
-        "lm_head": "the output head is quantized only if a pattern names it",
+        "embed_tokens": "it is packed only if --embedding-bits or a pattern asks",
+        "lm_head": "it is packed only if --head-bits or a pattern asks",
         "layers.0.mlp.up_proj": "it does more than a matrix product",
         "layers.1.self_attn.q_proj": "its weight is shared with another layer",
         "layers.1.self_attn.k_proj": "its weight is shared with another layer",

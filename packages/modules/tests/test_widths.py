@@ -90,7 +90,7 @@ def test_fractional_bits_go_where_they_matter(qkit, tmp_path, text):
     for module in (model.model.layers[0].self_attn.o_proj, model.model.layers[1].self_attn.o_proj):
         module.weight.data *= 4 if module is model.model.layers[0].self_attn.o_proj else 1 / 16
     model.save_pretrained(source)
-    options = "--calibration", text, "--effort", "fast"
+    options = "--calibration", text, "--effort", "fast", "--head-bits", 16, "--embedding-bits", 16
     report = qkit("quantize", source, "-o", tmp_path / "out", "--bits", 2.75, *options).out
     parts = packed_parts(load(tmp_path / "out"))
     formats = {name: module.parts[part].format for name, (module, part) in parts.items()}

@@ -77,7 +77,7 @@ def _origin(job: Job, written: Written) -> str:
     own = f"sampled from the model{f', {chat:,} of them in its chat template' if chat else ''}"
     if job.calibration is None:
         return own
-    rest = f" and {sampled:,} {own}" if sampled else " alone, since the model is too large to sample" * job.mix
+    rest = f" and {sampled:,} {own}" if sampled else " alone, since the model could not sample here" * job.mix
     return f"{f'{written.tokens.used.numel() - sampled:,} ' * bool(sampled)}from {one_line(job.calibration)}{rest}"
 
 

@@ -19,6 +19,10 @@ LENGTH, _BATCH = 256, 64
 Script = Iterator[Sequence[int]]  # the tokens that a sample starts with, and those that follow each end of a text
 
 
+class NotFiniteError(ValueError):
+    """The model gives no chances to draw from."""
+
+
 class Samples(NamedTuple):
     """Both are [count, length]. `own` marks the tokens that the model chose, which those of a prompt are not."""
 
@@ -84,7 +88,7 @@ def sample(
             step(next(done), (length - 1) * len(batches))
             running = logits.float().softmax(-1).cumsum(-1)
             if not running[:, -1].isfinite().all():
-                raise ValueError("the model's logits are not finite, so it cannot sample text")
+                raise NotFiniteError("the model's logits are not finite, so it cannot sample text")
             draws = torch.rand(len(logits), 1, generator=generator).to(logits.device) * running[:, -1:]
             tokens = torch.searchsorted(running, draws)[:, 0].tolist()
             for i, row in enumerate(rows):

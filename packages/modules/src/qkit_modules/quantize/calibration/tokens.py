@@ -20,6 +20,7 @@ _WINDOW, _HELD_OUT_TOKENS = 1024, 2048
 # The least and the most tokens, by effort. Between them, it is so many for each of the model's hidden features.
 _BUDGETS, _TOKENS_PER_FEATURE = {"fast": (32768, 32768), "best": (32768, 131072)}, 32
 _HELD_OUT_SAMPLES = 4  # of each kind
+_HELD_BACK_SHARE = 16  # one window in so many
 
 
 def usual_effort(device: torch.device) -> str:
@@ -62,6 +63,16 @@ def some_of(windows: Tensor, tokens: int) -> Tensor:
     """About that many tokens, in windows that are evenly spread."""
     count = min(max(tokens // windows.shape[1], 1), len(windows))
     return windows[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)]
+
+
+def held_back(windows: Tensor) -> tuple[Tensor, Tensor]:
+    """The windows to fit on, and a few of every kind to tell when tuning no longer helps."""
+    if len(windows) == 1:
+        return windows, windows
+    count = max(len(windows) // _HELD_BACK_SHARE, min(len(windows) // 8, _HELD_OUT_SAMPLES), 1)
+    is_held = torch.zeros(len(windows), dtype=torch.bool, device=windows.device)
+    is_held[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)] = True
+    return windows[~is_held], windows[is_held]
 
 
 def from_text(tokens: Tensor, tokenizer: Any, budget: int, context: int) -> Calibration:
@@ -108,7 +119,10 @@ def mixed(
     """
     length = min(text.used.shape[1], budget // 2)
     theirs = some_of(text.used[:, :length], budget // 2)
-    own = from_model(model, tokenizer, theirs.numel(), context, seed, progress)
+    try:
+        own = from_model(model, tokenizer, theirs.numel(), context, seed, progress)
+    except samples.NotFiniteError:
+        return text
     joined = own.used.flatten()[: theirs.numel()].view_as(theirs)  # as texts are packed for training
     counts = own.sampled.clamp(max=theirs.numel())
     return Calibration(torch.cat([theirs, joined]), text.held_out, own.chat, own.answers, counts)

@@ -42,12 +42,17 @@ def _divergence(model: Any, student: Any, tensors: dict[str, Tensor], window: Te
 
 
 def distil(
-    model: Any, packed: Mapping[str, QuantizedWeight], windows: Tensor, step: Step, tied_head: bool = False
+    model: Any,
+    packed: Mapping[str, QuantizedWeight],
+    windows: Tensor,
+    held_back: Tensor,
+    step: Step,
+    tied_head: bool = False,
 ) -> tuple[dict[str, QuantizedWeight], dict[str, Tensor], tuple[float, float]]:
     """One pass of distillation. `model` is not changed.
 
-    Returns the layers, the norms by their names in the state dict, and the KL divergence before and after on a part of
-    `windows` that is kept out. Unless that fell, the layers are those given and there are no norms.
+    Returns the layers, the norms by their names in the state dict, and the KL divergence before and after on
+    `held_back`. Unless that fell, the layers are those given and there are no norms.
     """
     student, modules = _student(model, packed, tied_head), dict(model.named_modules())
     places = {
@@ -66,13 +71,15 @@ def distil(
     def current(stretch: float = 1) -> dict[str, Tensor]:
         return {name: (tensor * (stretch * gains[name]).exp()).to(tensor.dtype) for name, tensor in tuned.items()}
 
-    pieces = [piece for window in windows.to(model.device) for piece in window.split(_STEP_TOKENS)]
-    kept_out = max(len(pieces) // 16, 1)
-    training = [pieces[i] for i in torch.randperm(len(pieces) - kept_out, generator=torch.Generator().manual_seed(0))]
+    pieces, judges = (
+        [piece for window in each.to(model.device) for piece in window.split(_STEP_TOKENS)]
+        for each in (windows, held_back)
+    )
+    training = [pieces[i] for i in torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))]
 
     @torch.no_grad()
     def score(tensors: dict[str, Tensor]) -> float:
-        return sum(_divergence(model, student, tensors, piece).item() for piece in pieces[-kept_out:]) / kept_out
+        return sum(_divergence(model, student, tensors, piece).item() for piece in judges) / len(judges)
 
     before, optimizer = score({}), torch.optim.Adam(gains.values(), betas=(0.8, 0.99))
     rate = _RATE * max(before, 0) ** 0.5
@@ -106,7 +113,9 @@ def recover(run: Run) -> None:
         packed = {name: weight for place in run.places for name, weight in run.block(place).items()}
         with run.whole_model():
             step = functools.partial(run.progress, "Recovering")
-            tuned, norms, scores = distil(run.model, packed, run.windows, step, run.plan.tied is not None)
+            tuned, norms, scores = distil(
+                run.model, packed, run.windows, run.held_back, step, run.plan.tied is not None
+            )
         changed = {
             f"{name}/{key}": tensor
             for name, weight in tuned.items()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...formats import QuantizedWeight, format_named
 from ...hf.stream import Stream
-from ..calibration.tokens import Progress
+from ..calibration.tokens import Progress, held_back
 from ..plan import Plan
 from ..ranks import Ranks
 from ..recipe import Recipe
@@ -39,6 +39,7 @@ class Run:
 
     Attributes:
         windows: Tokens to calibrate on, [count, length]; None if no format needs them.
+        held_back: At the best effort, some of those given, which only judge the recovery.
         stream: What brings the model's blocks from disk; None if they are all in memory.
         fits_twice: Whether there is room for the whole model, with its packed layers and a backward pass.
         room: The bytes that a size leaves for the layers whose width it decides.
@@ -59,6 +60,10 @@ class Run:
     room: int = 0
     costs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     remarks: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.is_best:
+            self.windows, self.held_back = held_back(self.windows)
 
     @property
     def is_best(self) -> bool:
