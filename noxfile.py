@@ -189,7 +189,15 @@ def mistral_common(session: nox.Session) -> None:
     """A model whose tokenizer is mistral-common's, which holds numpy back and so is not in the lock file."""
     install_for_tests(session, "modules")
     session.run_install("uv", "pip", "install", "--quiet", f"--python={TESTS}", "mistral-common[image]==1.13.1")
-    pytest(session, "packages/modules/tests", "-m", "peer", QKIT_TEST_DEVICE="cpu")
+    pytest(session, "packages/modules/tests/test_peer.py", "-m", "peer", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
+def trl(session: nox.Session) -> None:
+    """TRL's trainer on a packed head. TRL brings datasets and pandas, and so is not in the lock file."""
+    install_for_tests(session, "modules")
+    session.run_install("uv", "pip", "install", "--quiet", f"--python={TESTS}", "trl==1.20.0")
+    pytest(session, "packages/modules/tests/test_trl.py", "-m", "peer", QKIT_TEST_DEVICE="cpu")
 
 
 @nox.session(default=False)

@@ -22,12 +22,13 @@ def qkit(*arguments):
 
 def test_main_job(tmp_path):
     report = qkit("quantize", MODEL, "--bits", "4", "-o", tmp_path)
-    assert "4.13 in the 210 quantized layers" in report
+    assert "-> 76.0 MB" in report
     assert float(re.search(r"KL divergence  +(\S+)", report)[1]) < 0.09
     assert "Paris" in qkit("generate", tmp_path, "What is the capital of France?")
     prose = Path(__file__).parent.parent / "LICENSE"
     result = json.loads(qkit("eval", tmp_path, "--text", prose, "--reference", MODEL, "--json"))
     assert result["kl"] < 0.09
+    assert result["chat"]["kl"] < 0.07
 
 
 def test_the_fine_tuning_example_lowers_held_out_loss(tmp_path):

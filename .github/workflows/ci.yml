@@ -37,6 +37,7 @@ jobs:
           - cpu(modules)
           - bitsandbytes
           - mistral_common
+          - trl
           - cross
           - install
     steps:

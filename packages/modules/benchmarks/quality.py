@@ -1,128 +1,81 @@
-"""SmolLM2's quality against its true bits per weight, in every format. On two cores this takes about three hours.
+"""A model's divergence against the size of its files, beside llama.cpp's. For SmolLM2 it takes an hour of one core.
 
-python quality.py CALIBRATION.txt TEST.txt FOLDER [--plot quality.svg] [--only NAME ...]
+python quality.py TEST.txt FOLDER [--model granite] [--plot quality.svg] [--only NAME ...]
 
-Checkpoints and scores are kept in FOLDER, and those that are already there are not made again.
+Every job is at `--effort fast`, with no text given. Checkpoints and scores are kept in FOLDER, and those that are
+already there are not made again.
 """
 
 import argparse
-import functools
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-import torch
-from qkit_modules import QuantizedLinear, load
-from transformers import AutoTokenizer
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RUNS = {  # by series and width
-    **{f"best-{bits}": [f"--bits={bits}", "--effort=best"] for bits in (4, 3, 2)},
-    **{f"fast-{bits}": [f"--bits={bits}", "--effort=fast"] for bits in (4, 3, 2.5, 2)},
-    "sampled-4": ["--bits=4", "--effort=fast"],
-    "nf4-4": ["--format=nf4"],
-    "mxfp4-4": ["--format=mxfp4"],
+MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+# Stated baselines, not measured here: MB, and KL on chat and on the test text. Their chat answers were to other prompts.
+LLAMA_CPP = {
+    "smol": {"Q4_K_M": (105.5, 0.0352, 0.0334), "IQ4_XS": (90.9, 0.0887, 0.0677), "IQ3_XXS": (87.0, 0.1946, 0.1529)},
+    "granite": {"IQ4_XS": (728.2, 0.100, 0.062), "IQ3_XXS": (529.8, 0.470, 0.363), "IQ2_M": (462.1, 0.556, 0.383)},
 }
-LABELS = {
-    "best": "trellis, best",
-    "fast": "trellis, fast",
-    "sampled": "trellis, fast, no text",
-    "nf4": "NF4",
-    "mxfp4": "MXFP4",
-}
-QUESTIONS = [
-    "How do I make a good omelette?",
-    "Write a Python function that reverses a linked list.",
-    "Explain compound interest to a child.",
-    "Write a short poem about rain.",
-    "What should I pack for a week of hiking?",
-    "A train goes 120 km in 1.5 hours. How fast is that? Show your steps.",
-    "Draft a polite email that asks to move a meeting.",
-    "I can't sleep before exams. Any advice?",
-]
-
-
-@functools.cache
-def original():
-    return load(MODEL)
-
-
-def sample_chats(answers=4, length=128):
-    """The original's own answers at temperature 1, as pairs of tokens and the first place that is scored."""
-    tokenizer, found = AutoTokenizer.from_pretrained(MODEL), []
-    torch.manual_seed(0)
-    for question in QUESTIONS:
-        turn = [{"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-        start, settings = (
-            prompt["input_ids"].shape[1],
-            {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0},
-        )
-        for row in original().generate(**prompt, **settings, max_new_tokens=length, num_return_sequences=answers):
-            ends = (row[start:] == tokenizer.eos_token_id).nonzero()
-            found.append((row[: start + int(ends[0]) + 1] if len(ends) else row, start))
-    return found
-
-
-@torch.no_grad()
-def chat_divergence(model, chats):
-    if not chats.exists():
-        torch.save(sample_chats(), chats)
-    terms = []
-    for tokens, start in torch.load(chats):
-        want, got = (m(tokens[None]).logits[0, start - 1 : -1].log_softmax(-1) for m in (original(), model))
-        terms.append((want.exp() * (want - got)).sum(-1))
-    return torch.cat(terms).mean().item()
 
 
 def qkit(*arguments):
-    return subprocess.check_output([sys.executable, "-m", "qkit_modules", *map(str, arguments)])
+    return subprocess.check_output([sys.executable, "-m", "qkit_modules", *map(str, arguments)], text=True)
 
 
-def measure(name, options):
-    folder, record = options.folder / name, options.folder / f"{name}.json"
-    if not folder.exists():
-        text = ["--calibration", options.calibration] if name.startswith(("best", "fast")) else []
-        qkit("quantize", MODEL, "-o", folder, *RUNS[name], *text)
-    if not record.exists():
-        scores = json.loads(qkit("eval", folder, "--text", options.test, "--reference", MODEL, "--json"))
-        model = load(folder)
-        layers = [layer.format for layer in model.modules() if isinstance(layer, QuantizedLinear)]
-        bits = 8 * sum(form.nbytes for form in layers) / sum(form.shape[0] * form.shape[1] for form in layers)
-        chat = chat_divergence(model, options.folder / "chats.pt")
-        record.write_text(json.dumps(scores | {"bits": bits, "chat_kl": chat}))
-    return json.loads(record.read_text())
+def measure(option, options):
+    """MB, KL on chat and on the test text, and the job's seconds."""
+    folder, model = options.folder / f"{options.model}-{option}", MODELS[options.model]
+    if not (record := folder.with_name(f"{folder.name}.json")).exists():
+        start = time.perf_counter()
+        report = qkit("quantize", model, "-o", folder, f"--{option}", "--effort=fast", "--overwrite")
+        found = {"seconds": time.perf_counter() - start, "report": report}
+        found["bytes"] = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        scores = qkit("eval", folder, "--text", options.test, "--reference", model, "--json")
+        record.write_text(json.dumps(found | json.loads(scores)))
+    found = json.loads(record.read_text())
+    return found["bytes"] / 1e6, found["chat"]["kl"], found["kl"], found["seconds"]
 
 
-def plot(results, path):
+def plot(results, options):
     import matplotlib.pyplot as plt
 
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "qkit"}
-    figure, axes = plt.subplots(figsize=(6.4, 4), layout="constrained")
-    for series, label in LABELS.items():
-        if points := sorted((r["bits"], r["perplexity"]) for name, r in results.items() if name.startswith(series)):
-            axes.plot(*zip(*points, strict=True), "o-" if len(points) > 1 else "s", label=label, markersize=4)
-    axes.axhline(next(iter(results.values()))["reference_perplexity"], color="grey", linestyle=":", label="float32")
-    axes.set(xlabel="Bits per weight, with scales and tables", ylabel="Perplexity", title=MODEL.partition("/")[2])
-    axes.legend()
-    figure.savefig(path, metadata={"Date": None})
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "qkit", "font.size": 9}
+    figure, panels = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained", sharey=True)
+    for column, (axes, title) in enumerate(zip(panels, ("Its own chat answers", "WikiText"), strict=True), 1):
+        for kind, label, style in ("size", "qkit --size", "o-"), ("bits", "qkit --bits", "s:"):
+            if points := sorted((row[0], row[column]) for option, row in results.items() if option.startswith(kind)):
+                axes.plot(*zip(*points, strict=True), style, label=label)
+        theirs = {name: (row[0], row[column]) for name, row in LLAMA_CPP[options.model].items()}
+        axes.plot(*zip(*theirs.values(), strict=True), "^--", color="grey", label="llama.cpp (stated)")
+        for name, point in theirs.items():
+            axes.annotate(name, point, (5, 3), textcoords="offset points", color="grey")
+        axes.set(title=title, xlabel="Size of the weights (MB)", yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.margins(0.15)
+        axes.grid(alpha=0.3, which="both")
+    panels[0].set_ylabel("KL divergence (nats per token)")
+    panels[0].legend(loc="lower left")
+    figure.suptitle(f"{MODELS[options.model].partition('/')[2]}: lower is better")
+    figure.savefig(options.plot, metadata={"Date": None})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("calibration", "test", "folder"):
+    for name in ("test", "folder"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("--model", choices=MODELS, default="smol")
     parser.add_argument("--plot", type=Path, help="needs matplotlib")
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--only", nargs="+", help="options of the command, such as bits=4 or size=80MB")
     options, results = parser.parse_args(), {}
-    print("| Format | True bits | Perplexity | KL | KL on chat |\n|" + " --- |" * 5)
-    for name in options.only:
-        r = results[name] = measure(name, options)
-        label = LABELS[name.partition("-")[0]]
-        print(f"| {label} | {r['bits']:.2f} | {r['perplexity']:.2f} | {r['kl']:.3f} | {r['chat_kl']:.3f} |", flush=True)
+    print("| Option | MB | KL on chat | KL on text | Seconds |\n|" + " --- |" * 5)
+    for option in options.only or ["bits=4", *(f"size={row[0]}MB" for row in LLAMA_CPP[options.model].values())]:
+        size, chat, text, seconds = results[option] = measure(option, options)
+        print(f"| `--{option.replace('=', ' ')}` | {size:.1f} | {chat:.4f} | {text:.4f} | {seconds:.0f} |", flush=True)
     if options.plot:
-        plot(results, options.plot)
+        plot(results, options)
 
 
 if __name__ == "__main__":

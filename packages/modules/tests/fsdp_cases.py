@@ -21,12 +21,10 @@ from distributed_cases import (
 )
 from distributed_ranks import DEVICE
 from qkit_blockwise import optim
-from qkit_modules import (
-    Linear4bit,
-)
+from qkit_modules import Linear4bit, QkitConfig, quantize_model
 from qkit_modules.distributed import ExpertParallel, fully_shard
 from qkit_modules.layers import PackedModule
-from tiny import rel
+from tiny import rel, tiny_model
 from torch import nn
 from torch.distributed import checkpoint, fsdp
 from torch.distributed.checkpoint.state_dict import (
@@ -86,6 +84,17 @@ def kept_for_backward(model):
     loss.backward()
     model.zero_grad()
     return kept
+
+
+def tied_table(mesh, dtype):
+    def make():
+        return with_lora(quantize_model(tiny_model("llama"), QkitConfig("nf4", embedding_bits=4)).to(DEVICE))
+
+    single, model = make(), sharded(make().cpu(), mesh, mp_policy=fsdp.MixedPrecisionPolicy(dtype))
+    losses = backward(model, 0, [mesh.get_local_rank()]), backward(single, 0, range(mesh.size()))
+    assert rel(losses[0][0], losses[1][mesh.get_local_rank()]) < (1e-2 if dtype else CLOSE)
+    assert_gradients(model, single, 0.1 if dtype else 10 * CLOSE)
+    assert packed_bytes(model) < (1 / mesh.size() + 0.1) * packed_bytes(single)
 
 
 def lora_steps(mesh, folder):

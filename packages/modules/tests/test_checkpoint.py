@@ -25,7 +25,9 @@ def folder(tmp_path):
     return shutil.copytree(DATA / "checkpoint-v1", tmp_path / "copy")
 
 
-@pytest.mark.parametrize("name", ["checkpoint-v1", "checkpoint-v2", "checkpoint-v2-checksums", "checkpoint-v3"])
+@pytest.mark.parametrize(
+    "name", ["checkpoint-v1", "checkpoint-v2", "checkpoint-v2-checksums", "checkpoint-v3", "checkpoint-v3-tied"]
+)
 def test_every_version_still_opens(device, name):
     expected = load_file(DATA / f"{name}-logits.safetensors", device)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 3e-2)):

@@ -168,6 +168,11 @@ def test_fsdps_mixed_precision_leaves_packed_weights_alone(on_ranks):
     on_ranks(fsdp_cases.mixed_precision)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_fsdp_with_a_packed_table_that_is_the_head_too(on_ranks, dtype):
+    on_ranks(fsdp_cases.tied_table, dtype)
+
+
 @pytest.mark.parametrize("split", [False, True], ids=["gathered", "expert-parallel"])
 def test_fsdp_with_experts(on_ranks, split):
     on_ranks(fsdp_cases.lora_beside_experts, split)
