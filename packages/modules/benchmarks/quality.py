@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
-# Stated baselines, not measured here: MB, and KL on chat and on the test text. Their chat answers were to other prompts.
+# Stated baselines, not measured here: MB, and KL on chat and on the test text. They had other chat prompts.
 LLAMA_CPP = {
     "smol": {"Q4_K_M": (105.5, 0.0352, 0.0334), "IQ4_XS": (90.9, 0.0887, 0.0677), "IQ3_XXS": (87.0, 0.1946, 0.1529)},
     "granite": {"IQ4_XS": (728.2, 0.100, 0.062), "IQ3_XXS": (529.8, 0.470, 0.363), "IQ2_M": (462.1, 0.556, 0.383)},

@@ -16,7 +16,8 @@ model = qkit_modules.load(sys.argv[1])
 tokens = torch.randint(256, (2, 30), generator=torch.Generator().manual_seed(0))
 before = model(tokens, labels=tokens).loss.item()
 settings = SFTConfig(
-    sys.argv[2], max_steps=3, learning_rate=0.01, per_device_train_batch_size=2, logging_steps=1, use_cpu=True, bf16=False
+    sys.argv[2], max_steps=3, learning_rate=0.01, per_device_train_batch_size=2, logging_steps=1,
+    use_cpu=True, bf16=False,
 )
 data = datasets.Dataset.from_dict(dict(input_ids=tokens.tolist()))
 trainer = SFTTrainer(model, settings, train_dataset=data, peft_config=peft.LoraConfig(target_modules="all-linear"))
