@@ -22,7 +22,7 @@ def source(tmp_path_factory):
 @pytest.fixture
 def run(source, device):
     def run(output, stop_at=None, **settings):
-        """Returns how many blocks were finished at each report."""
+        """Returns how many blocks were finished at each report. The embeddings and the head are the last two."""
         steps = []
 
         def progress(stage, done, total):
@@ -51,9 +51,9 @@ job = Job({str(source)!r}, output, effort="fast", calibration_tokens=256, device
 write_checkpoint(job, lambda stage, done, total: (stage, done) == ("Quantizing blocks", 2) and os._exit(9))
 """
     killed = subprocess.Popen([sys.executable, "-c", script])
-    assert run(tmp_path / "unbroken") == [0, 1, 2, 3]
+    assert run(tmp_path / "unbroken") == [0, 1, 2, 3, 4, 5]
     assert killed.wait() == 9
-    assert run(tmp_path / "out") == [2, 3]
+    assert run(tmp_path / "out") == [2, 3, 4, 5]
     assert weights(tmp_path / "out") == weights(tmp_path / "unbroken")
     assert {path.name for path in tmp_path.iterdir()} == {"out", "unbroken"}
 
@@ -63,7 +63,7 @@ def test_changed_settings_are_noticed(run, tmp_path):
         run(tmp_path / "out", stop_at=1, format="nf4")
     with pytest.raises(ValueError, match=r"other settings \(format was 'nf4', and is now 'fp4'\)"):
         run(tmp_path / "out", format="fp4")
-    assert run(tmp_path / "out", format="fp4", overwrite=True) == [0, 1, 2, 3]
+    assert run(tmp_path / "out", format="fp4", overwrite=True) == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_full_disk_loses_no_finished_block(run, tmp_path, monkeypatch):
@@ -77,7 +77,7 @@ def test_a_full_disk_loses_no_finished_block(run, tmp_path, monkeypatch):
         patch.setattr(work, "write_files", write_files)
         with pytest.raises(OSError, match="No space left on device; the finished blocks are kept"):
             run(tmp_path / "out", format="mxfp4")
-    assert run(tmp_path / "out", format="mxfp4") == [2, 3]
+    assert run(tmp_path / "out", format="mxfp4") == [2, 3, 4, 5]
     run(tmp_path / "unbroken", format="mxfp4")
     assert weights(tmp_path / "out") == weights(tmp_path / "unbroken")
 
@@ -96,7 +96,7 @@ def test_a_model_larger_than_memory(qkit, source, text, tmp_path, monkeypatch):
             most.append(sum(next(each.parameters()).untyped_storage().nbytes() > 8 for each in self.names))
 
     arguments = "quantize", source, "--effort", "fast", "--calibration-tokens", 256, "-o"
-    usual = qkit(*arguments, tmp_path / "usual", "--calibration", text).out
+    usual = qkit(*arguments, tmp_path / "usual", "--calibration", text, "--no-mix").out
     monkeypatch.setattr(job, "fits", lambda size, device: False)
     monkeypatch.setattr(job, "load_model", lambda *_: pytest.fail("a whole model was loaded"))
     monkeypatch.setattr(sampling, "Decoder", lambda _: pytest.fail("on a GPU, it would warn of the stream's hooks"))
@@ -144,7 +144,7 @@ def test_a_recipe_and_what_inspect_shows_of_it(qkit, source, text, tmp_path):
     ("recipe", "message"),
     [
         ("bits = ", "must be TOML"),
-        ("bit = 3", "may have format, bits, effort, include, exclude, layers, code, got 'bit'"),
+        ("bit = 3", "may have format, bits, effort, include, exclude, layers, code, .*head_bits, got 'bit'"),
         ('bits = "3"', "bits must be a number, got '3'"),
         ('[layers]\nmatch = "mlp"', r"each under \[\[layers\]\]"),
         ("[[layers]]\nbits = 3", "match must be a pattern or a list of patterns, got None"),

@@ -41,7 +41,7 @@ def test_dense_tensors_keep_their_dtype_and_their_ties(tmp_path, text):
     original = load_file(source / "model.safetensors")
     original["model.norm.weight"] = torch.rand(64) + 1  # wider than the dtype in the config
     save_file(original, source / "model.safetensors", {"format": "pt"})
-    quantize(source, tmp_path / "out", text)
+    quantize(source, tmp_path / "out", text, embedding_bits=16, head_bits=16)
     stored = load_file(tmp_path / "out/model.safetensors")
     dense = {name: tensor for name, tensor in stored.items() if "_proj." not in name}
     torch.testing.assert_close(dense, {k: v for k, v in original.items() if "_proj." not in k}, rtol=0, atol=0)

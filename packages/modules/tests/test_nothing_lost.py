@@ -24,8 +24,16 @@ def snapshot(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def but_the_card(folder):
+    """The card names the source's folder, and the report has the card's checksum."""
+    files = snapshot(folder)
+    report = json.loads(files.pop("qkit_report.json"))
+    del files["README.md"], report["checksums"]["README.md"], report["checksum"]
+    return files, report
+
+
 def quantize(source, output, at_block=None, **settings):
-    """Calls `at_block[n]` when n blocks are finished. Returns how many were finished at each report."""
+    """Calls `at_block[n]` when n blocks are finished, the embeddings being the last. Returns n at each report."""
     steps = []
 
     def progress(stage, done, _):
@@ -116,15 +124,15 @@ def test_a_job_stops_if_its_source_changes(source, tmp_path, change):
 
 def test_a_source_is_known_by_its_contents(source, packed, tmp_path):
     quantize(source, tmp_path / "touched", {1: (source / "model.safetensors").touch})
-    assert snapshot(tmp_path / "touched") == snapshot(packed)
+    assert but_the_card(tmp_path / "touched") == but_the_card(packed)
 
     interrupted(source, tmp_path / "out")
     copy = shutil.copytree(source, tmp_path / "copy", copy_function=shutil.copyfile)
     change_in_place(source, LAST)
     with pytest.raises(ValueError, match=r"other settings \(the model was"):
         quantize(source, tmp_path / "out")
-    assert quantize(copy, tmp_path / "out") == [1, 2]
-    assert snapshot(tmp_path / "out") == snapshot(packed)
+    assert quantize(copy, tmp_path / "out") == [1, 2, 3]
+    assert but_the_card(tmp_path / "out") == but_the_card(packed)
 
 
 def test_naming_a_default_or_copying_the_text_makes_no_other_job(llama, text, tmp_path):
@@ -132,7 +140,8 @@ def test_naming_a_default_or_copying_the_text_makes_no_other_job(llama, text, tm
     (tmp_path / "recipe.toml").write_text('format = "trellis"')
     (tmp_path / "copy.txt").write_text(TEXT, "utf-16")
     named = {"bits": 4.0, "effort": "fast", "recipe": tmp_path / "recipe.toml", "tokenizer": str(llama)}
-    assert quantize(llama, tmp_path / "out", format="trellis", calibration=tmp_path / "copy.txt", **named) == [1, 2]
+    named |= {"embedding_bits": 6, "head_bits": 6, "code": "bytesum"}
+    assert quantize(llama, tmp_path / "out", format="trellis", calibration=tmp_path / "copy.txt", **named) == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +153,7 @@ def test_a_damaged_finished_block_is_made_again(llama, packed, tmp_path, damage)
     interrupted(llama, tmp_path / "out")
     block = max(tmp_path.glob(".out.*/*.safetensors"), key=os.path.getsize)
     block.write_bytes(damage(block.read_bytes()))
-    assert quantize(llama, tmp_path / "out") == [0, 1, 2]
+    assert quantize(llama, tmp_path / "out") == [0, 1, 2, 3]
     assert snapshot(tmp_path / "out") == snapshot(packed)
 
 
@@ -178,7 +187,8 @@ def test_the_sources_other_files_are_kept(qkit, source, tmp_path):
     for folder in tmp_path / "out", tmp_path / "dense":
         written = snapshot(folder)
         assert written.keys() == kept | {"config.json", "model.safetensors", "qkit_report.json"}
-        assert all(written[name] == (source / name).read_bytes() for name in kept)
+        assert all(written[name] == (source / name).read_bytes() for name in kept - {"README.md"})
+        assert written["README.md"].endswith((source / "README.md").read_bytes() + b"\n")
 
 
 def test_generation_settings_that_the_source_kept_in_its_config(source, tmp_path):
@@ -235,5 +245,6 @@ def test_reads_grow_linearly_with_layers(text, tmp_path, monkeypatch):
         source = save_tiny("llama", tmp_path / str(layers), num_hidden_layers=layers)
         quantize(source, source / "out", format="trellis", bits=2, calibration=text, calibration_tokens=256)
     block = 2 * sum(parameter.numel() for parameter in tiny_model("llama").model.layers[0].parameters())
-    assert block < counts[1] - counts[0] < 5 * block
+    # Its digest, the trial run, sampling, the costs forward and backward, rounding, and the last check of the source.
+    assert counts[1] - counts[0] == pytest.approx(7 * block, rel=0.01)
     assert counts[2] - counts[1] == pytest.approx(3 * (counts[1] - counts[0]), rel=0.02)

@@ -149,7 +149,7 @@ def test_bad_hessians_are_reported_and_the_work_goes_on(qkit, tmp_path, text):
         "quantize", tmp_path / "source", "-o", tmp_path / "out", "--calibration", text, "--effort", "fast"
     ).out
     assert "0.self_attn.v_proj and 1 more: the Hessian is zero; quantized without it" in report
-    assert "1.mlp.down_proj: the Hessian is not finite; quantized without it" in report
+    assert "1.mlp.down_proj and 1 more: the Hessian is not finite; quantized without it" in report
     layer = qkit_modules.load(tmp_path / "out").model.layers[1].mlp.up_proj
     assert rel(layer.dequantize(), model.model.layers[1].mlp.up_proj.weight) < 0.15
 
