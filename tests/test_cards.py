@@ -19,7 +19,7 @@ def kernels_in_the_source():
     for package in ROOT.glob("packages/*/src/qkit_*"):
         for path in package.rglob("*.cu"):
             if "__global__" in path.read_text("utf-8"):
-                yield f"{package.name}/{path.name}"
+                yield f"{package.name}/{path.relative_to(package / '_gpu/cuda').as_posix()}"
         for path in package.glob("**/_gpu/triton/*.py"):
             for name in re.findall(r"^def (\w+_kernel)\(", path.read_text("utf-8"), re.MULTILINE):
                 yield f"{package.name}/{path.stem}.{name}"

@@ -17,7 +17,7 @@ COMMAND = re.compile(r"(?:^|uv run |-m )qkit(?:_modules)? (.*)", re.MULTILINE)
 
 # What the pages call their inputs. A tiny model stands in for each, since a folder hides a name on the Hub.
 DENSE = "MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-PACKED = "DIR", "smol-4bit"
+PACKED = "DIR", "OTHER", "smol-4bit"
 TEXTS = "my-text.txt", "calibration.txt", "test.txt"
 
 

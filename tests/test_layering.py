@@ -26,6 +26,7 @@ ORDER = [
 ]
 FOLDERS = {
     **dict.fromkeys(LEAVES, ("_runtime", "reference", "_cpu", "_gpu", "_gpu/cuda", "_gpu/triton", "optim")),
+    "qkit_codebooks": ("_runtime", "reference", "_cpu", "_gpu", "_gpu/cuda", "_gpu/cuda/bytesum", "_gpu/triton"),
     "qkit_modules": (
         *ORDER,
         *("decoding/_gpu", "decoding/_gpu/triton", "checkpoints/foreign", "generation/families"),

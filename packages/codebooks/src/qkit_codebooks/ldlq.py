@@ -277,7 +277,7 @@ def quantize_matrices(
 
     def start(i: int, rows: slice = slice(None), columns: Tensor | None = None) -> _Rounding:
         u, v = _random_signs(seed + i, spec) if signs is None else (signs[0][i], signs[1][i])
-        costs, part = outputs[i] if outputs[i] is None else outputs[i][rows], replace(spec, out_features=len(v[rows]))
+        costs, part = None if (output := outputs[i]) is None else output[rows], replace(spec, out_features=len(v[rows]))
         return _Rounding(
             weights[i, rows], hessians[i], costs, (u, v[rows]), values, part, sigma_reg, scale_override, columns
         )

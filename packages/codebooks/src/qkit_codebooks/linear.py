@@ -1,6 +1,7 @@
 """The whole layer as one operation: scale, transform, product, transform, scale."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -40,7 +41,7 @@ def _run_linear(kernels: ModuleType, x: Tensor, *arguments: Any) -> Tensor:
         return _new_output(x, *arguments)
     spec = spec_of(arguments[-1])
     kernels = kernels_for(kernels, x.dtype, spec.in_features // spec.in_shards, spec.out_features // spec.out_shards)
-    run = (
+    run: Callable[..., Tensor] = (
         kernels.trellis_linear
         if spec.mixes_rows or kernels is reference
         else functools.partial(_without_transform, kernels)

@@ -169,7 +169,7 @@ def quantize(
 @app.command("eval")
 @escaping()
 def evaluate(
-    models: Annotated[list[str], typer.Argument(help="Model folders, or names on the Hub.", show_default=False)],
+    model: Annotated[list[str], typer.Argument(help="Model folders, or names on the Hub.", show_default=False)],
     text: Annotated[Path | None, typer.Option(help="The text file to score.", show_default=False)] = None,
     reference: Annotated[str | None, typer.Option(help="Also report the KL divergence from this model.")] = None,
     windows: Annotated[int, typer.Option(help="How many windows to score, from the start of the text.")] = 8,
@@ -190,9 +190,9 @@ def evaluate(
     _check_range("windows", windows, 1)
     _check_range("window-length", window_length, 2)
     settings = windows, window_length, plot, _device(device), trust_remote_code, tokenizer is not None
-    comparison = Comparison(models, reference, text, chat, *settings)
+    comparison = Comparison(model, reference, text, chat, *settings)
     with progress_display() as progress:
-        results = comparison.scores(_tokenizer_of(models[0], tokenizer, trust_remote_code), progress)
+        results = comparison.scores(_tokenizer_of(model[0], tokenizer, trust_remote_code), progress)
     print(comparison.as_json(results) if as_json else comparison.as_text(results))
     comparison.draw(results)
 

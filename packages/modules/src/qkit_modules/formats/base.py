@@ -177,6 +177,11 @@ class WeightFormat(ABC):
         """Whether it has `rows`. Its stored "weight" then has a row for each, since libraries count tokens by that."""
         return False
 
+    @classmethod
+    def plan_table(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
+        """As `plan`, for a format that `looks_up`."""
+        raise NotImplementedError(f"{cls.__name__} cannot look rows up")
+
     def rows(self, ids: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
         """W[ids] in float32, without decoding all of W."""
         raise NotImplementedError(f"{type(self).__name__} cannot look rows up")

@@ -59,7 +59,7 @@ def decode_modules(model: Any, wanted: Collection[nn.Module], dtype: torch.dtype
     heads = [head for head in names if isinstance(head, TiedHead) and (head in wanted or head.table in wanted)]
     twins, pairs = _empty_twins(model), [each for head in heads for each in (head.table, head)]
     for module in [*(module for module in names if module in wanted and module not in pairs), *pairs]:
-        twin = twins[names[module]]
+        twin: Any = twins[names[module]]
         with align_module_device(module):
             for part, (format, _) in module.parts.items():
                 weight, bias = format.dequantize(module.tensors(part)), getattr(module, attribute(part, "bias"))

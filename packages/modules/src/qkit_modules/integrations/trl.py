@@ -15,8 +15,8 @@ def _add_fused_head(add: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 with contextlib.suppress(ImportError):  # other versions of TRL have no such function
-    _original = _compat.part(_compat.TRL_FUSED_HEAD)
+    _original, _function = _compat.part(_compat.TRL_FUSED_HEAD), _compat.TRL_FUSED_HEAD.rpartition(":")[2]
     # A trainer that was imported before qkit has its own name for it.
     for _name, _module in list(sys.modules.items()):
-        if _name.startswith("trl.") and vars(_module).get(_original.__name__) is _original:
-            _compat.patches(f"{_name}:{_original.__name__}")(_add_fused_head)
+        if _name.startswith("trl.") and vars(_module).get(_function) is _original:
+            _compat.patches(f"{_name}:{_function}")(_add_fused_head)

@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ..formats import WeightFormat
-from ..formats.trellis import TrellisFormat
-from .recipe import AUTO, DENSE, Choice, Recipe
+from .recipe import AUTO, DENSE, END_FORMAT, Choice, Recipe
 
 BY_RECIPE = "left out by --include, --exclude or the recipe"
 TOO_SMALL = "too small: packed, it would take more than 16 bits a weight"
@@ -34,14 +33,6 @@ class Packing(NamedTuple):
     by_rule: bool = False
 
 
-def _format(recipe: Recipe, name: str, is_table: bool, shape: tuple[int, int], width: int) -> WeightFormat:
-    """Ends are trellis-coded whatever the layers are, since no other format has the widths that they need."""
-    effort, code = recipe.search_for(name)
-    return (
-        TrellisFormat.plan_table(shape, width, effort) if is_table else TrellisFormat.plan(shape, width, effort, code)
-    )
-
-
 def _wish(recipe: Recipe, end: End, setting: int | str | None, named: Wish) -> Wish:
     if recipe.leaves_out(end.name):
         return DENSE
@@ -61,10 +52,10 @@ def _packing(recipe: Recipe, end: End, wish: Wish, is_table: bool, extra: int) -
         assert format is not None
         packing = Packing(format, by_rule=True)
     else:
-        at_width, widest = functools.partial(_format, recipe, end.name, is_table), max(TrellisFormat.widths)
+        at_width, widest = functools.partial(recipe.end_format, end.name, is_table), max(END_FORMAT.widths)
         width = wish if isinstance(wish, int) else min(math.ceil(recipe.bits_for(end.name)) + extra, widest)
         packing = Packing(
-            at_width(end.shape, width), Choice(TrellisFormat.widths, at_width, None) if wish == AUTO else None
+            at_width(end.shape, width), Choice(END_FORMAT.widths, at_width, None) if wish == AUTO else None
         )
     return packing if packing.format.nbytes < 2 * math.prod(end.shape) else TOO_SMALL
 
@@ -94,7 +85,7 @@ def plan_ends(
     pair = [wishes[tied_to.name], wishes[head.name]]
     own = decided[head.name]
     if pair[1] == _BY_RULE and pair[0] is not None and isinstance(own, Packing):
-        is_shareable = isinstance(own.format, TrellisFormat) and not recipe.bits_for(head.name) % 1
+        is_shareable = isinstance(own.format, END_FORMAT) and not recipe.bits_for(head.name) % 1
         pair[1] = int(recipe.bits_for(head.name)) if is_shareable else _BY_RULE
     given = {wish for wish in pair if wish not in (None, AUTO)} or {wish for wish in pair if wish}
     if len(given) != 1 or _BY_RULE in given:

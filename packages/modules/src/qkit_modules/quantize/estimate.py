@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..checkpoints.loading import default_dtype, open_model
-from ..formats.trellis import TrellisFormat
 from ..generation import samples
 from ..generation.sampling import context_length
 from ..hf.experts import is_experts
@@ -80,7 +79,7 @@ def _rounding_seconds(recipe: Recipe, plan: Plan, device: torch.device) -> float
     side, times = 256 if device.type == "cpu" else 2048, []
     for rows in side, side, 5 * side:  # the first call may compile
         shape = rows, side
-        format = recipe.format_for(name, shape) or TrellisFormat.plan(shape, 4, *recipe.search_for(name))
+        format = recipe.format_for(name, shape) or recipe.end_format(name, False, shape, 4)
         weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
         times.append(_seconds(functools.partial(format.quantize, weight, None), device))
     return max(times[2] - times[1], times[2] / 4) * sum(plan.sizes.values()) / (4 * side * side)

@@ -4,16 +4,17 @@ import functools
 import math
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ..formats import WeightFormat, format_named
-from ..formats.trellis import TrellisFormat
 from ..hf.text import read_text
 
 DEFAULT_FORMAT = "trellis"
+# That of the embeddings and the head whatever the layers' is, since no other has the widths that they need.
+END_FORMAT = format_named(DEFAULT_FORMAT)
 AUTO, DENSE = "auto", 16  # what `embedding_bits` and `head_bits` may be, beside a width
 _LONGEST = 1 << 22  # characters
 
@@ -91,7 +92,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for key, bits in ("embedding_bits", self.embedding_bits), ("head_bits", self.head_bits):
-            if bits not in (None, AUTO) and (type(bits) is not int or bits not in (*TrellisFormat.widths, DENSE)):
+            if bits not in (None, AUTO) and (type(bits) is not int or bits not in (*END_FORMAT.widths, DENSE)):
                 raise ValueError(f"{key} must be a whole number from 1 to 8, 16 for dense, or {AUTO!r}, got {bits!r}")
         rules = Rule(()), *self.layers
         for rule in rules:
@@ -152,10 +153,9 @@ class Recipe:
     def bits_for(self, name: str) -> float:
         return self._choice(self._rule(name) or Rule(()))[1]
 
-    def search_for(self, name: str) -> tuple[str, str]:
-        """The effort and the code, if it were trellis-coded."""
-        rule = self._rule(name) or Rule(())
-        return rule.effort or self.effort, rule.code or self.code or TrellisFormat.codes[0]
+    def end_format(self, name: str, is_table: bool, shape: tuple[int, int], width: int) -> WeightFormat:
+        rule = replace(self._rule(name) or Rule(()), format=END_FORMAT.name, bits=width)
+        return END_FORMAT.plan_table(shape, width, rule.effort or self.effort) if is_table else self._plan(rule, shape)
 
     def choice_for(self, name: str, sized: bool) -> Choice | None:
         """None if its width is settled. With a size to fill, only a rule's own bits settle it.

@@ -115,9 +115,9 @@ def _through_experts(module: Any, x: Tensor, ids: Tensor, gates: Tensor, gradien
     return sums
 
 
-def _expert_means(up: Tensor, down: Tensor, gates: Tensor, tokens: int) -> list[Tensor]:
+def _expert_means(totals: Sequence[Tensor], tokens: int) -> list[Tensor]:
     """All experts write to one stream, so down's prior has a value for each output. Up's has one for all."""
-    share = _PRIOR_TOKENS / tokens
+    (up, down, gates), share = totals, _PRIOR_TOKENS / tokens
     priors = up.sum(0).mean(), down.sum(0)
     return [
         (sums + share * prior) / (gates + share * gates.sum()) for sums, prior in zip((up, down), priors, strict=True)
@@ -144,7 +144,8 @@ def output_costs(
     def add(module: Any, arguments: Sequence[Any], gradient: Tensor) -> None:
         if is_experts(module):
             load(owners[module])
-            found = _through_experts(module, *arguments, gradient)
+            x, ids, gates = arguments
+            found = _through_experts(module, x, ids, gates, gradient)
         else:
             rows = gradient.reshape(-1, gradient.shape[-1]).float()
             found = [rows.T @ rows if isinstance(module, nn.Embedding) else rows.square().sum(0)]
@@ -163,4 +164,4 @@ def output_costs(
             undo.enter_context(diverted(block, twice))
         _backward_passes(model, modules, add, windows.split(max(tokens // windows.shape[1], 1)), seed, step)
     count = windows.numel()
-    return {m: _expert_means(*found, count) if is_experts(m) else [found[0] / count] for m, found in sums.items()}
+    return {m: _expert_means(found, count) if is_experts(m) else [found[0] / count] for m, found in sums.items()}

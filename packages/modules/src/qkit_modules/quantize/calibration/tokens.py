@@ -105,9 +105,8 @@ def from_model(model: Any, tokenizer: Any, budget: int, context: int, seed: int,
     scripts += samples.held_out_chats(tokenizer, held_chats)
     step = functools.partial(progress, "Sampling calibration text")
     tokens, own = samples.sample(model, tokenizer, scripts, length, seed, step)
-    return Calibration(
-        *tokens.split([used, held, held_chats]), own[used + held :], length * torch.tensor([used, chats])
-    )
+    windows, held_out, chat = tokens.split([used, held, held_chats])
+    return Calibration(windows, held_out, chat, own[used + held :], length * torch.tensor([used, chats]))
 
 
 def mixed(
