@@ -53,8 +53,8 @@ def plot(results, options):
         for name, point in theirs.items():
             axes.annotate(name, point, (5, 3), textcoords="offset points", color="grey")
         axes.set(title=title, xlabel="Size of the weights (MB)", yscale="log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.margins(0.15)
+        axes.yaxis.set(major_locator=plt.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
+        axes.margins(0.25)
         axes.grid(alpha=0.3, which="both")
     panels[0].set_ylabel("KL divergence (nats per token)")
     panels[0].legend(loc="lower left")
