@@ -2,6 +2,8 @@
 //
 // The lanes of a vector are the eighths of a tile's ring, and so eight outputs. All of them cut their states at the
 // same bits, and no sum runs across lanes.
+#include <utility>
+
 #include "../_runtime/native.h"
 #include "matrix.h"
 
@@ -96,6 +98,28 @@ void accumulate(const Code& code, const uint8_t* strip, int64_t groups, const fl
   for (int i = 0; i < kVectors; ++i) out[i] += sums[0][i] + sums[1][i];
 }
 
+template <int... kLane>
+Floats pick(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  return __builtin_shuffle(a, b, Integers{kLane...});
+#endif
+}
+
+// Swaps the two off-diagonal blocks of side kSpan in every square of twice that side, and then the smaller ones.
+template <int kSpan = kLanes / 2, int... kLane>
+__attribute__((always_inline)) inline void transpose(Floats (&m)[kLanes], std::integer_sequence<int, kLane...> lanes) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes; ++i)
+    if (!(i & kSpan)) {
+      const Floats a = m[i], b = m[i + kSpan];
+      m[i] = pick<(kLane & kSpan ? kLanes + kLane - kSpan : kLane)...>(a, b);
+      m[i + kSpan] = pick<(kLane & kSpan ? kLanes + kLane : kLane + kSpan)...>(a, b);
+    }
+  if constexpr (kSpan > 1) transpose<kSpan / 2>(m, lanes);
+}
+
 struct Kernels {
   decltype(&decode_tile<1, 1>) decode;
   decltype(&accumulate<1, 1>) add;
@@ -120,29 +144,17 @@ QKIT_API void qkit_bytesum_decode(ParallelFor run, const Spec* spec, const uint8
   const int64_t across = spec->across, stride = 64 * across;
   const float unit = 1 / float(128 * spec->V);
   for_each_task(run, count * across, kGrainWeights / 1024, [&](int64_t g) {
-    for (int tile = 0; tile < 4; ++tile) {
-      Tile weights;
-      decode(code, trellis + (first * across + g) * 128 * spec->K, tile, weights);
-      float* corner = out + g / across * 16 * stride + g % across * 64 + 16 * tile;
-      for (int input = 0; input < 16; input += 4)
-        for (int row = 0; row < 16; row += 4) {
-          using Four = float __attribute__((vector_size(16)));
-          Four from[4];
-          for (int i = 0; i < 4; ++i) std::memcpy(&from[i], reinterpret_cast<float*>(weights[input + i]) + row, 16);
-          const Four low[] = {{from[0][0], from[1][0], from[0][1], from[1][1]},
-                              {from[2][0], from[3][0], from[2][1], from[3][1]}};
-          const Four high[] = {{from[0][2], from[1][2], from[0][3], from[1][3]},
-                               {from[2][2], from[3][2], from[2][3], from[3][3]}};
-          const Four to[] = {{low[0][0], low[0][1], low[1][0], low[1][1]},
-                             {low[0][2], low[0][3], low[1][2], low[1][3]},
-                             {high[0][0], high[0][1], high[1][0], high[1][1]},
-                             {high[0][2], high[0][3], high[1][2], high[1][3]}};
-          for (int i = 0; i < 4; ++i) {
-            const Four scaled = to[i] * unit;
-            std::memcpy(corner + (row + i) * stride + input, &scaled, 16);
-          }
-        }
-    }
+    Tile tiles[4];
+    for (int i = 0; i < 4; ++i) decode(code, trellis + (first * across + g) * 128 * spec->K, i, tiles[i]);
+    float* corner = out + g / across * 16 * stride + g % across * 64;
+    for (int vector = 0; vector < kVectors; ++vector)
+      for (int input = 0; input < 64; input += kLanes) {
+        Floats square[kLanes];
+        for (int i = 0; i < kLanes; ++i) square[i] = tiles[input / 16][input % 16 + i][vector] * unit;
+        transpose(square, std::make_integer_sequence<int, kLanes>());
+        for (int i = 0; i < kLanes; ++i)
+          std::memcpy(corner + (vector * kLanes + i) * stride + input, &square[i], sizeof(Floats));
+      }
   });
 }
 
