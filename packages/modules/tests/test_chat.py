@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 from qkit_modules import load
 from qkit_modules.evaluation.perplexity import evaluate
 from qkit_modules.generation import prompts, samples
-from qkit_modules.hf.text import read_text
+from qkit_modules.hf.text import in_template, read_text
 from qkit_modules.quantize import job
 from qkit_modules.quantize.calibration import tokens as calibration
 from tiny import TEMPLATE, TEXT, save_tiny, tiny_model, tiny_tokenizer
@@ -149,3 +149,14 @@ def test_the_card_says_how_the_model_was_made_above_the_sources(qkit, chatty, te
     assert exported.data.license == "apache-2.0"
     assert exported.text.index("qkit export SOURCE -o OUTPUT --dense") < exported.text.index(card.text.strip())
     assert load(tmp_path / "dense").lm_head.weight.is_floating_point()
+
+
+@pytest.mark.parametrize("start", ["", "\n", "  {% set unused = 1 %}"])
+def test_a_template_that_prints_the_date_always_gets_the_same_day(start):
+    tokenizer, messages = tiny_tokenizer(), [{"role": "user", "content": "hi"}]
+    tokenizer.chat_template = (
+        start + "{% if strftime_now is defined %}{{ 'On ' + strftime_now('%B %d, %Y') }}{% endif %}"
+        "{{ strftime_now(' (%Y-%m-%d): ') }}{{ messages[0].content }}"
+    )
+    text = in_template(tokenizer, messages, tokenize=False)
+    assert text == "\n" * (start == "\n") + "On June 01, 2025 (2025-06-01): hi"

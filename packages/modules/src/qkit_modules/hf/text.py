@@ -26,7 +26,10 @@ _REACH = 1 << 24
 # Of those it tokenizes at least so many, in so many even pieces. A tokenizer takes about 160 bytes for each character.
 _SAMPLE, _PIECES = 1 << 20, 64
 _CHARACTERS_PER_TOKEN, _MARGIN_TOKENS = 6, 256  # a cut in the text changes only the tokens near it
-_TODAY = datetime.datetime(2025, 6, 1)  # some templates print the date, and a job must give the same bytes tomorrow
+# Some templates print the date, and a job must give the same bytes tomorrow. A template is given only plain data, so
+# this macro hides transformers' function. Jinja drops the newline after it.
+_ON_ONE_DAY = "".join(f"|replace('%{c}', '{datetime.datetime(2025, 6, 1):%{c}}')" for c in "aAbBdFHIjmMpSTyY")
+_FIXED_DATE = f"{{% macro strftime_now(format) %}}{{{{ format{_ON_ONE_DAY} }}}}{{% endmacro %}}\n"
 _MISTRALS = "MistralCommonBackend"  # a tokenizer that has its chat format in code
 
 
@@ -35,7 +38,7 @@ def has_chat_template(tokenizer: Any) -> bool:
 
 
 def in_template(tokenizer: Any, messages: Any, **options: Any) -> Any:
-    fixed = {} if type(tokenizer).__name__ == _MISTRALS else {"strftime_now": _TODAY.strftime}
+    fixed = {} if type(tokenizer).__name__ == _MISTRALS else {"chat_template": _FIXED_DATE + tokenizer.get_chat_template()}
     return tokenizer.apply_chat_template(messages, **options, **fixed)
 
 
