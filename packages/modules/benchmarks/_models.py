@@ -16,6 +16,29 @@ CONFIGS = {
     LLAMA_3_LARGE: ("llama", _LLAMA_3 | _LARGE),
     QWEN_MOE: ("qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}),
 }
+_GEMMA = {"vocab_size": 262144, "hidden_size": 2560, "intermediate_size": 10240, "num_attention_heads": 8}
+_32_HEADS = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 32, "intermediate_size": 11008}
+# More of the architectures that have fused blocks. The largest keep as many blocks as fit 80 GB in bfloat16.
+FAMILIES = {
+    "Gemma-3-4B": ("gemma3_text", _GEMMA | {"num_hidden_layers": 34, "sliding_window": 1024}),
+    "Gemma-4-E4B": (
+        "gemma4_text",
+        _GEMMA | {"num_hidden_layers": 42, "num_key_value_heads": 2, "num_kv_shared_layers": 18},
+    ),
+    "Phi-4-mini": (
+        "phi3",
+        {"vocab_size": 200064, "num_attention_heads": 24, "num_key_value_heads": 8, "partial_rotary_factor": 0.75},
+    ),
+    "GLM-4-9B": ("glm4", {}),
+    "GLM-4.5-Air, 15 blocks": ("glm4_moe", {"num_hidden_layers": 15, "head_dim": 128}),
+    "GLM-4.7-Flash": ("glm4_moe_lite", {}),
+    "DeepSeek-V3, 5 blocks": ("deepseek_v3", {"num_hidden_layers": 5}),
+    "OLMo-3-7B": ("olmo3", _32_HEADS | {"vocab_size": 100278}),
+    "SmolLM3-3B": ("smollm3", {}),
+    "Qwen3.5-9B": ("qwen3_5_text", {}),
+    "Qwen3-Next, 20 blocks": ("qwen3_next", {"num_hidden_layers": 20}),
+}
+CONFIGS |= FAMILIES
 TINY = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "vocab_size": 512}
 _TINY_EXPERTS = {"num_local_experts": 8, "num_experts": 8, "moe_intermediate_size": 64}
 
@@ -24,12 +47,12 @@ def _dtype(device):
     return torch.float32 if str(device) == "cpu" else torch.bfloat16
 
 
-def dense(name, device, tiny=False, blocks=None, dtype=None):
+def dense(name, device, tiny=False, blocks=None, dtype=None, **changes):
     """By default in bfloat16, or on a CPU in float32."""
     kind, sizes = CONFIGS[name]
     if tiny:
         sizes = sizes | TINY | {"num_key_value_heads": 1} | ({} if kind == "llama" else _TINY_EXPERTS)
-    sizes = sizes | ({"num_hidden_layers": blocks} if blocks else {})
+    sizes = sizes | ({"num_hidden_layers": blocks} if blocks else {}) | changes
     config = AutoConfig.for_model(kind, **sizes, **{"max_position_embeddings": 4096} if kind == "llama" else {})
     torch.manual_seed(0)
     with torch.device(device):
@@ -52,14 +75,14 @@ def random_trellis(shape, bits, device, experts=None):
 
 def _pack_linears(module, bits, device):
     for name, layer in list(module.named_modules()):
-        if isinstance(layer, torch.nn.Linear):
+        if isinstance(layer, torch.nn.Linear) and layer.out_features > 1 and "per_layer_model" not in name:
             weight = random_trellis(tuple(layer.weight.shape), bits, device)
             module.set_submodule(name, TrellisLinear(weight.format, weight.tensors))
 
 
-def packed(name, bits, device, tiny=False, blocks=None):
+def packed(name, bits, device, tiny=False, blocks=None, **changes):
     """In trellis codes, with the head at 6 bits. It is never dense, so the largest fits too."""
-    model = dense(name, "meta", tiny, blocks, _dtype(device))
+    model = dense(name, "meta", tiny, blocks, _dtype(device), **changes)
     _pack_linears(model.model, bits, device)
     _pack_linears(model, 6, device)
     for mlp in [block.mlp for block in model.model.layers if hasattr(block.mlp, "experts")]:
@@ -67,9 +90,11 @@ def packed(name, bits, device, tiny=False, blocks=None):
         mlp.experts = Experts(*(random_trellis((m, n), bits, device, count) for count, m, n in stacks))
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     for module in model.modules():
-        if getattr(module, "weight", None) is not None and module.weight.is_meta:
-            weight = module.to_empty(device=device).weight.detach()
-            weight.fill_(1) if weight.dim() == 1 else weight.normal_(std=0.02)
+        for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if empty.is_meta:
+                tensor = torch.ones_like(empty, device=device)
+                tensor = tensor.normal_(std=0.02) if tensor.dim() > 1 and tensor.is_floating_point() else tensor
+                setattr(module, name, torch.nn.Parameter(tensor) if name in module._parameters else tensor)
     return model.eval()
 
 

@@ -55,7 +55,7 @@ def seconds(decoder, *job):
 
 def measured(model, held, batch, prompt, new):
     """`held` is the bytes that earlier suites left on the GPU, such as cuBLAS's workspaces."""
-    decoder, config, on_gpu = Decoder(model), model.config, model.device.type == "cuda"
+    decoder, on_gpu = Decoder(model), model.device.type == "cuda"
     generate(decoder, batch, prompt, new + 1)
     gc.collect()
     if on_gpu:
@@ -65,8 +65,7 @@ def measured(model, held, batch, prompt, new):
     peak = (torch.cuda.max_memory_allocated() - held) / 1e6 if on_gpu else None  # before `state_dict` makes copies
     figures["weights MB"] = sum(tensor.nbytes for tensor in model.state_dict().values()) / 1e6
     if on_gpu:
-        slots = batch * 256 * -(-(prompt + new) // 256)
-        cache = 4 * slots * config.num_hidden_layers * config.num_key_value_heads * config.head_dim / 1e6
+        cache = sum({states.data_ptr(): states.nbytes for states in decoder._kept.cache.states}.values()) / 1e6
         figures |= {"peak MB": peak, "over MB": peak - figures["weights MB"] - cache}
     return figures
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from qkit_modules.decoding import Attention, Projection, ops, reference
-from qkit_modules.decoding.parts import Cache
+from qkit_modules.decoding.parts import Cache, DeltaRule, Latent
 
 kernels = pytest.importorskip("qkit_modules.decoding._gpu.kernels", reason="needs triton")
 
@@ -31,7 +31,8 @@ def test_norm_and_gate(n, dtype, device):
         got = kernels.add_norm(x, added, 0.3, weight, 0.01)
         want = reference.add_norm(x.float(), None if added is None else added.float(), 0.3, weight, 0.01)
         assert_close(torch.cat(got, -1), torch.cat(want, -1))
-    assert_close(kernels.gate(x), reference.gate(x.float()))
+    for gelu in (False, True):
+        assert_close(kernels.gate(x, gelu), reference.gate(x.float(), gelu))
 
 
 def new_cache(attention, padding, capacity, dtype, device):
@@ -69,6 +70,67 @@ def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtyp
             cache.filled.add_(tokens)
     assert_close(ours.states[0], exact.states[0])
     assert not ours.arrivals.any()
+
+
+@pytest.mark.parametrize(
+    ("width", "settings"),
+    [
+        (32, {"rotated": 0}),
+        (24, {"rotated": 8, "table": 16, "gated": True}),
+        (64, {"rotated": 32, "paired": True, "norms_values": True}),
+        (512, {"keys_as_values": True, "norms_values": True, "window": 30}),
+    ],
+)
+def test_each_variant_of_attention_and_a_block_that_shares_its_keys(width, settings, dtype, device):
+    norms = (1 + torch.randn(width, device=device) / 3 for _ in range(2))
+    attention = Attention(4, 2, width, width**-0.5, 1 << 30, None, *norms, 0.01)._replace(**settings)
+    ours, exact = (new_cache(attention, [0, 3], 75, each, device) for each in (dtype, torch.float32))
+    for tokens in (1, 70, 1):
+        for each, heads in (attention, attention.places[1] + 2), (attention._replace(shares=0), attention.places[0]):
+            qkv = torch.randn(2, tokens, heads * width, device=device, dtype=dtype)
+            got = kernels.attend(qkv, each, ours.states[0], ours)
+            assert_close(got, reference.attend(qkv.float(), each, exact.states[0], exact))
+        for cache in (ours, exact):
+            cache.filled.add_(tokens)
+
+
+@pytest.mark.parametrize(("heads", "rank", "rotated", "paired"), [(3, 24, 8, False), (20, 512, 64, True)])
+def test_latent_attention(heads, rank, rotated, paired, dtype, device):
+    latent = Latent(1 + torch.randn(rank, device=device) / 3, 0.01, rank**-0.5, rotated, paired)
+    chunks = (1, 300, 1, 1) if device == "cuda" else (1, 34 if rank < 512 else 2, 1)
+    cache = new_cache(Attention(1, 1, rotated, 1.0), [0, 2], sum(chunks), dtype, device)
+    cache.slots.copy_(torch.tensor([2, 0]))
+    ours, exact = (torch.full((3, sum(chunks), rank + rotated), torch.nan, device=device) for _ in range(2))
+    ours = ours.to(dtype)
+    for tokens in chunks:
+        shapes = (heads, 2, tokens, rank), (2, tokens, heads, 8 + rotated), (2, tokens, rank + rotated)
+        inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
+        got = kernels.attend_latent(*inputs, latent, ours, cache)
+        assert_close(got, reference.attend_latent(*(each.float() for each in inputs), latent, exact, cache))
+        cache.filled.add_(tokens)
+    assert_close(ours[::2], exact[::2])
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "key_width", "width"), [(2, 1, 12, 20), (32, 16, 128, 128)])
+def test_the_delta_rule(heads, key_heads, key_width, width, dtype, device):
+    if device == "cpu" and heads == 32:
+        pytest.skip("too large for the interpreter")
+    features = 2 * key_heads * key_width + heads * width
+    sizes = features + heads * width, 2 * heads
+    order = torch.cat([torch.randperm(size) for size in sizes]).to(device, torch.int32)
+    taps, rates, bias, norm = (torch.randn(shape, device=device) for shape in ((features, 4), heads, heads, width))
+    rule = DeltaRule(order, taps, rates.square(), bias, norm, 0.01, key_heads, key_width)
+    cache = new_cache(Attention(1, 1, 2, 1.0), [0, 2], 1, dtype, device)
+    cache.slots.copy_(torch.tensor([2, 0]))
+    ours, exact = (
+        torch.full((3, heads * key_width * width + 3 * features), torch.nan, device=device) for _ in range(2)
+    )
+    for tokens in (1, 2, 66, 1):
+        inputs = [torch.randn(2, tokens, size, device=device, dtype=dtype) for size in sizes]
+        got = kernels.delta_rule(*inputs, rule, ours, cache)
+        assert_close(got, reference.delta_rule(*(each.float() for each in inputs), rule, exact, cache))
+        cache.filled.add_(tokens)
+    assert_close(ours[::2], exact[::2])
 
 
 @pytest.mark.parametrize("attend", [kernels.attend, reference.attend], ids=["kernels", "reference"])
@@ -111,7 +173,7 @@ def test_the_steps_are_ops_like_the_others(tokens, device):
     for op, arguments in (
         (torch.ops.qkit_modules.add_norm, (x, None, 1.0, weight, 0.01)),
         (torch.ops.qkit_modules.add_norm, (x, x.flip(0), 0.5, weight, 0.01)),
-        (torch.ops.qkit_modules.gate, (x,)),
+        (torch.ops.qkit_modules.gate, (x, True)),
         (torch.ops.qkit_modules.attend, (x, cache.states[0].zero_(), *cache[1:], *attention)),
     ):
         torch.library.opcheck(op.default, arguments)

@@ -14,9 +14,10 @@ from qkit_modules import Decoder, QkitConfig, TrellisFormat, quantize_model
 from qkit_modules.decoding import Transformer
 from qkit_modules.generation import decoder as generation
 from qkit_modules.generation.families import base as families
+from qkit_modules.generation.handover import read_prompt
 from qkit_modules.generation.static import StaticModel, takes_static_cache
 from safetensors.torch import load_file, save_model
-from tiny import tiny_model, tiny_tokenizer
+from tiny import rel, tiny_model, tiny_tokenizer
 from torch import nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -35,14 +36,27 @@ FAMILIES = {
     "qwen3_moe": WINDOW | {"mlp_only_layers": [0], "norm_topk_prob": False},
     "granitemoe": GRANITE,
     "gpt_oss": {},
+    "smollm3": {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 5},
+    "phi3": {"sliding_window": 5, "partial_rotary_factor": 0.75},
+    "olmo2": {"num_key_value_heads": 1},
+    "olmo3": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": {"final_logit_softcapping": 1.0, "query_pre_attn_scalar": 20},
+    "gemma4_text": {"final_logit_softcapping": 1.0, "use_double_wide_mlp": True},
+    "gemma4_text with experts": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+    | {"moe_intermediate_size": 48, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "deepseek_v3": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "glm4_moe_lite": {"rope_interleave": False},
+    **{kind: {} for kind in ("glm", "glm4", "glm4_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe")},
+    **{kind: {} for kind in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
 }
 
 
 def model_of(kind, device, format=None, dtype=torch.float32, **changes):
-    model = tiny_model(kind, **changes)
-    for name, parameter in model.named_parameters():
-        if "norm" in name or "sinks" in name:
-            nn.init.normal_(parameter, 1, 0.3)
+    model = tiny_model(kind.split()[0], **changes)
+    for name, tensor in model.state_dict().items():
+        if any(word in name for word in ("norm", "sinks", "scale", "layer_scalar", "correction")):
+            nn.init.normal_(tensor, 1, 0.3)
     model = model.to(device, dtype)
     return quantize_model(model, QkitConfig(format, effort="fast"), calibration=PROMPTS) if format else model
 
@@ -67,7 +81,9 @@ def declining(device, reason):
 
 
 def test_every_family_is_tested():
-    assert {name.split(".")[2] for name in families.FAMILIES} == FAMILIES.keys()
+    assert {name.split(".")[2] for name in families.FAMILIES} == {
+        kind.split()[0].removesuffix("_text") for kind in FAMILIES
+    }
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -78,6 +94,50 @@ def test_each_family_gives_the_models_own_logits(kind, device, monkeypatch):
     assert (decoder._kept[3].captured is not None) == (device == "cuda")
     monkeypatch.setattr(generation, "_PREFILL_ROWS", 15)  # chunks of 5, 5 and 1, on the kept cache and graph
     assert logit_errors(decoder, mask=MASK.roll(1, 0)).max() < 2e-5
+    engine, tokens = decoder._engine, PROMPTS.to(device)
+    if kind == "llama":  # which has no window, though its cache would
+        decoder.model.config.sliding_window = None
+    with torch.no_grad():  # and from the cache that the model's own pass leaves
+        cache = engine.new_cache(3, 12)
+        first = read_prompt(
+            decoder.model, engine, tokens[:, :-1], {"attention_mask": torch.ones_like(tokens[:, :-1])}, cache
+        )
+        got, want = torch.stack([first, engine(tokens[:, -1:], cache)], 1), decoder.model(tokens).logits[:, -2:]
+    assert rel(got, want) < 2e-5
+
+
+def pictured(kind):
+    """Two prompts, of which the second is padded, with a picture in each."""
+    tokens, mask = PROMPTS[:2] % 200 + 8, MASK[::2]
+    tokens[:, 4:10] = torch.tensor([6, 5, 5, 5, 5, 7])
+    inputs = {"input_ids": tokens, "attention_mask": mask, "pixel_values": torch.randn(2, 3, 28, 28)}
+    if kind.startswith("qwen"):  # four places, but two positions
+        inputs |= {"pixel_values": torch.randn(32, 24), "image_grid_thw": torch.tensor([[1, 4, 4]] * 2)}
+    marks = {"gemma3": "token_type_ids", "llava": None}.get(kind, "mm_token_type_ids")
+    return inputs | ({marks: (tokens == 5).long()} if marks else {})
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+def test_the_fused_blocks_go_on_from_a_prompt_with_pictures(kind, device):
+    model, logits = model_of(kind, device, "nf4"), []
+    inputs = {name: tensor.to(device) for name, tensor in pictured(kind).items()}
+    for generator in (decoder := Decoder(model)), model:
+        spy = [lambda _, scores: logits.append(scores.clone()) or scores]
+        generator.generate(**inputs, max_new_tokens=5, eos_token_id=None, logits_processor=spy)
+    assert isinstance(decoder._engine, Transformer)
+    assert decoder._kept.cache.filled.min() >= 15
+    assert rel(torch.stack(logits[:5]), torch.stack(logits[5:])) < 2e-5
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "mistral3"])
+def test_a_vision_models_text_part_is_fused_unless_the_model_adds_to_it(kind, device, monkeypatch):
+    decoder = Decoder(model := model_of(kind, device, "nf4"))
+    assert logit_errors(decoder).max() < 2e-5
+    assert isinstance(decoder._engine, Transformer)
+    forward = type(model).forward
+    halved = lambda *args, **kwargs: types.SimpleNamespace(logits=forward(*args, **kwargs).logits / 2)  # noqa: E731
+    monkeypatch.setattr(type(model), "forward", halved)
+    assert not families.family_of(model)
 
 
 @pytest.mark.filterwarnings("ignore:.*this model's step waits")  # dense experts in float32
@@ -160,7 +220,7 @@ def test_adapters_can_be_switched(device):
         assert logit_errors(decoder).max() < 2e-5
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "gpt2", "gpt_neox", "opt", "falcon", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["gemma2", "gpt2", "gpt_neox", "opt", "falcon"])
 def test_other_models_run_their_own_forward_pass_on_a_static_cache(kind, device, monkeypatch):
     model = model_of(kind, device, "nf4")
     assert takes_static_cache(model)
@@ -317,11 +377,10 @@ def peak_bytes(run, device):
 
 
 @pytest.mark.parametrize(
-    ("kind", "format"), [("llama", "nf4"), ("llama", "trellis"), ("gpt_oss", "nf4"), ("gemma3_text", "nf4")]
+    ("kind", "format"),
+    [("llama", "nf4"), ("llama", "trellis"), ("gpt_oss", "nf4"), ("gemma3_text", "nf4"), ("qwen3_next", "nf4")],
 )
 def test_a_long_prompt_takes_no_more_memory_than_in_generate(kind, format, device):
-    if device == "cpu" and kind == "gemma3_text":
-        pytest.skip("on a CPU it goes to transformers' loop")
     sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "max_position_embeddings": 8192}
     model = model_of(kind, device, format, torch.bfloat16 if device == "cuda" else torch.float32, **sizes)
     tokens = torch.randint(256, (1, 3000), device=device)

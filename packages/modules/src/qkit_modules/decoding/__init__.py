@@ -1,4 +1,4 @@
-"""A Llama-like decoder for inference alone: a static cache, few launches a block, and a CUDA graph a step."""
+"""A decoder for inference alone: a static cache, few launches a block, and a CUDA graph a step."""
 
 from .graph import Replayed
 from .parts import Attention

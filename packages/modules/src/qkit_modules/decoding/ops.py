@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._runtime.ops import Operations
 from . import reference
-from .parts import Attention, Cache
+from .parts import Attention, Cache, DeltaRule, Latent
 
 OPS = Operations(__package__)
 
@@ -31,6 +31,15 @@ def _run_attend(kernels: ModuleType, qkv: Tensor, states: Tensor, *rest: Any) ->
     return _for(kernels, qkv).attend(qkv, Attention(*rest[5:]), states, Cache([], *rest[:5])).contiguous()
 
 
+def _run_latent(kernels: ModuleType, absorbed: Tensor, q: Tensor, kv: Tensor, states: Tensor, *rest: Any) -> Tensor:
+    return _for(kernels, q).attend_latent(absorbed, q, kv, Latent(*rest[5:]), states, Cache([], *rest[:5])).contiguous()
+
+
+def _run_delta_rule(kernels: ModuleType, wide: Tensor, narrow: Tensor, states: Tensor, *rest: Any) -> Tensor:
+    return _for(kernels, wide).delta_rule(wide, narrow, DeltaRule(*rest[5:]), states, Cache([], *rest[:5])).contiguous()
+
+
+_CACHE = "Tensor(a!) states, Tensor angles, Tensor slots, Tensor filled, Tensor padding, Tensor(b!) arrivals"
 _add_norm = OPS.define(
     "add_norm",
     "(Tensor x, Tensor? residual, float alpha, Tensor weight, float eps) -> Tensor[]",
@@ -38,28 +47,65 @@ _add_norm = OPS.define(
     run=_run_add_norm,
     shortcut=True,
 )
-gate = OPS.define(
+_gate = OPS.define(
     "gate",
-    "(Tensor x) -> Tensor",
-    lambda x: x.new_empty(*x.shape[:-1], x.shape[-1] // 2),
-    run=lambda kernels, x: _for(kernels, x).gate(x).contiguous(),
+    "(Tensor x, bool gelu) -> Tensor",
+    lambda x, _: x.new_empty(*x.shape[:-1], x.shape[-1] // 2),
+    run=lambda kernels, x, gelu: _for(kernels, x).gate(x, gelu).contiguous(),
     shortcut=True,
 )
 _attend = OPS.define(
     "attend",
-    "(Tensor qkv, Tensor(a!) states, Tensor angles, Tensor slots, Tensor filled, Tensor padding, Tensor(b!) arrivals, "
-    "int heads, int kv_heads, int width, float scale, int window, Tensor? sinks, Tensor? q_norm, Tensor? k_norm, "
-    "float eps) -> Tensor",
+    f"(Tensor qkv, {_CACHE}, int heads, int kv_heads, int width, float scale, int window, Tensor? sinks, "
+    "Tensor? q_norm, Tensor? k_norm, float eps, int? rotated, int table, bool paired, bool gated, bool norms_values, "
+    "bool keys_as_values, int? shares) -> Tensor",
     lambda qkv, *rest: qkv.new_empty(*qkv.shape[:2], rest[6] * rest[8]),
     run=_run_attend,
     shortcut=True,
 )
+_attend_latent = OPS.define(
+    "attend_latent",
+    f"(Tensor absorbed, Tensor q, Tensor kv, {_CACHE}, Tensor norm, float eps, float scale, int rotated, bool paired) "
+    "-> Tensor",
+    lambda absorbed, *_: absorbed.new_empty(absorbed.shape),
+    run=_run_latent,
+    shortcut=True,
+)
+_delta_rule = OPS.define(
+    "delta_rule",
+    f"(Tensor wide, Tensor narrow, {_CACHE}, Tensor order, Tensor taps, Tensor rates, Tensor step_bias, Tensor norm, "
+    "float eps, int key_heads, int key_width) -> Tensor",
+    lambda wide, *rest: wide.new_empty(*wide.shape[:2], len(rest[9]) * len(rest[11])),
+    run=_run_delta_rule,
+    shortcut=True,
+)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    normed, *total = _add_norm(x, residual, alpha, weight, eps)
-    return normed, total[0] if total else x
+def add_norm(
+    x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """With no weight there is no norm."""
+    if weight is None:
+        return (total := x if residual is None else residual.add(x, alpha=alpha)), total
+    normed, *sums = _add_norm(x, residual, alpha, weight, eps)
+    return normed, sums[0] if sums else x
+
+
+def norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return add_norm(x, None, 1.0, weight, eps)[0]
+
+
+def gate(x: Tensor, gelu: bool = False) -> Tensor:
+    return _gate(x, gelu)
 
 
 def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
     return _attend(qkv, states, *cache[1:], *attention)
+
+
+def attend_latent(absorbed: Tensor, q: Tensor, kv: Tensor, latent: Latent, states: Tensor, cache: Cache) -> Tensor:
+    return _attend_latent(absorbed, q, kv, states, *cache[1:], *latent)
+
+
+def delta_rule(wide: Tensor, narrow: Tensor, rule: DeltaRule, states: Tensor, cache: Cache) -> Tensor:
+    return _delta_rule(wide, narrow, states, *cache[1:], *rule)

@@ -65,6 +65,11 @@ def _joined(parts: Sequence[Operands]) -> Operands | None:
     return Operands(format, tensors, None if first.bias is None else _adjoined(columns["bias"]))
 
 
+def dense_matrix(layer: Any, like: Tensor) -> Tensor:
+    """[in_features, out_features] of a small layer with no bias, whatever its format, and with its adapter."""
+    return layer(torch.eye(layer.in_features, dtype=like.dtype, device=like.device))
+
+
 class Projection:
     """The layers' outputs side by side. A layer that is not known, such as one with an adapter, is simply called."""
 
@@ -85,7 +90,7 @@ class Projection:
         return self.fused(x, gated=True)[0] if self.fused else self(ops.gate(x))
 
     def after_norm(
-        self, x: Tensor, residual: Tensor | None, alpha: float, norm: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, alpha: float, norm: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
         """On the RMS norm of `residual + alpha * x`. Also returns that sum."""
         if self.fused:

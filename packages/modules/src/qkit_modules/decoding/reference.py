@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .parts import Attention, Cache
+from .parts import Attention, Cache, DeltaRule, Latent
 
 _QUERIES = 128  # that attend at a time, since each has a mask as long as the cache
+_CHUNK = 64  # tokens whose corrections are solved for together
 
 
 def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -23,9 +25,31 @@ def add_norm(x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor, e
     return _normed(total, weight, eps).to(x.dtype), total
 
 
-def gate(x: Tensor) -> Tensor:
+def gate(x: Tensor, gelu: bool = False) -> Tensor:
     gates, ups = x.chunk(2, -1)
-    return F.silu(gates).mul_(ups)
+    return (F.gelu(gates, approximate="tanh") if gelu else F.silu(gates)).mul_(ups)
+
+
+def turned(x: Tensor, angles: Tensor, paired: bool) -> Tensor:
+    """The first features of x, as many as there are cosines and sines, are rotated."""
+    (cos, sin), (part, rest) = angles.tensor_split(2, -1), x.tensor_split([angles.shape[-1]], -1)
+    low, high = (part[..., ::2], part[..., 1::2]) if paired else part.tensor_split(2, -1)
+    halves = [low * cos - high * sin, high * cos + low * sin]
+    return torch.cat([torch.stack(halves, -1).flatten(-2), rest] if paired else [*halves, rest], -1)
+
+
+def _in_step(cache: Cache) -> Iterator[tuple[slice, slice, int]]:
+    """Runs of rows that have as many places filled, and neighbouring sequences: the rows, those, and that number."""
+    slots, filled = cache.slots.tolist(), cache.filled.tolist()
+    for (offset, start), group in itertools.groupby(range(len(slots)), lambda row: (slots[row] - row, filled[row])):
+        first, end = (numbers := list(group))[0], numbers[-1] + 1
+        yield slice(first, end), slice(first + offset, end + offset), start
+
+
+def _angles_from(cache: Cache, rows: slice, start: int, tokens: int) -> Tensor:
+    """[rows, 1, tokens, ...]."""
+    places = torch.arange(start, start + tokens, device=cache.angles.device)
+    return cache.angles[(places - cache.padding[rows, None, None]).clamp(min=0)]
 
 
 def _attend_from(q: Tensor, start: int, states: Tensor, attention: Attention, padding: Tensor) -> Tensor:
@@ -44,31 +68,79 @@ def _attend_from(q: Tensor, start: int, states: Tensor, attention: Attention, pa
     return F.scaled_dot_product_attention(q, keys, values, mask, scale=attention.scale, enable_gqa=True)
 
 
+def _attend_all(q: Tensor, start: int, states: Tensor, attention: Attention, padding: Tensor) -> Tensor:
+    parts = zip(q.split(_QUERIES, 2), itertools.count(start, _QUERIES), strict=False)
+    return _joined([_attend_from(part, first, states, attention, padding[:, None, None]) for part, first in parts], 2)
+
+
+def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
 def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
     """For q, k and v side by side [batch, tokens, ...]: stores k and v after each row's filled places, and attends."""
-    slots, filled, outs = cache.slots.tolist(), cache.filled.tolist(), []
-    for (offset, start), group in itertools.groupby(range(len(qkv)), lambda row: (slots[row] - row, filled[row])):
-        rows = slice((numbers := list(group))[0], numbers[-1] + 1)
-        own = states[:, rows.start + offset : rows.stop + offset]
-        outs.append(_attend_in_step(qkv[rows], attention, own, cache.angles, start, cache.padding[rows, None, None]))
-    return outs[0] if len(outs) == 1 else torch.cat(outs)
+    (keys, values), tokens, eps, outs = attention.places, qkv.shape[1], attention.eps, []
+    rotated = attention.width if attention.rotated is None else attention.rotated
+    for rows, sequences, start in _in_step(cache):
+        heads, own = qkv[rows].unflatten(2, (-1, attention.width)).transpose(1, 2), states[:, sequences]
+        angles = _angles_from(cache, rows, start, tokens).narrow(-1, attention.table, rotated)
+        q, k, v = heads[:, : keys : 1 + attention.gated], heads[:, keys:][:, : attention.kv_heads], heads[:, values:]
+        if attention.shares is None:
+            k = k if attention.k_norm is None else _normed(k, attention.k_norm, eps)
+            own[0, :, :, start : start + tokens] = turned(k, angles, attention.paired)
+            own[1, :, :, start : start + tokens] = F.rms_norm(v, v.shape[-1:], eps=eps) if attention.norms_values else v
+        q = turned(q if attention.q_norm is None else _normed(q, attention.q_norm, eps), angles, attention.paired)
+        out = _attend_all(q.to(qkv.dtype), start, own, attention, cache.padding[rows])
+        outs.append((out * heads[:, 1:keys:2].sigmoid() if attention.gated else out).transpose(1, 2).flatten(2))
+    return _joined(outs)
 
 
-def _attend_in_step(
-    qkv: Tensor, attention: Attention, states: Tensor, angles: Tensor, filled: int, padding: Tensor
-) -> Tensor:
-    """For rows that have the same number of places filled."""
-    heads, kv_heads, width, *_, q_norm, k_norm, eps = attention
-    batch, tokens, _ = qkv.shape
-    end = filled + tokens
-    qk, v = qkv.view(batch, tokens, -1, width).transpose(1, 2).tensor_split([heads + kv_heads], 1)
-    if q_norm is not None and k_norm is not None:
-        qk = torch.cat([_normed(qk[:, :heads], q_norm, eps), _normed(qk[:, heads:], k_norm, eps)], 1)
-    slots = torch.arange(end - tokens, end, device=qkv.device)
-    (cos, sin), (low, high) = angles[(slots - padding).clamp(min=0)].chunk(2, -1), qk.chunk(2, -1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
-    states[0, :, :, end - tokens : end], states[1, :, :, end - tokens : end] = qk[:, heads:], v
+def attend_latent(absorbed: Tensor, q: Tensor, kv: Tensor, latent: Latent, states: Tensor, cache: Cache) -> Tensor:
+    """Stores kv [batch, tokens, rank + rotated], and gives each head's weighted mean of the stored vectors.
 
-    parts = zip(qk[:, :heads].split(_QUERIES, 2), range(end - tokens, end, _QUERIES), strict=True)
-    outs = [_attend_from(q, start, states, attention, padding) for q, start in parts]
-    return (outs[0] if len(outs) == 1 else torch.cat(outs, 2)).transpose(1, 2).reshape(batch, tokens, heads * width)
+    Of q [batch, tokens, heads, ...] only the rotated end is read. The rest is `absorbed` [heads, batch, tokens, rank],
+    which is also the result's shape.
+    """
+    (heads, _, tokens, rank), outs = absorbed.shape, []
+    for rows, sequences, start in _in_step(cache):
+        angles, own = _angles_from(cache, rows, start, tokens)[..., : latent.rotated], states[sequences]
+        own[:, start : start + tokens, :rank] = _normed(kv[rows, :, :rank], latent.norm, latent.eps)
+        own[:, start : start + tokens, rank:] = turned(kv[rows, :, rank:], angles[:, 0], latent.paired)
+        ends = turned(q[rows, :, :, -latent.rotated :].transpose(1, 2), angles, latent.paired).to(q.dtype)
+        whole, both = torch.cat([absorbed[:, rows].transpose(0, 1), ends], -1), own[:, None].expand(2, -1, -1, -1, -1)
+        out = _attend_all(whole, start, both, Attention(heads, 1, own.shape[-1], latent.scale), cache.padding[rows])
+        outs.append(out[..., :rank].transpose(0, 1))
+    return _joined(outs, 1)
+
+
+def _corrected(matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, fade: Tensor) -> Tensor:
+    """The delta rule for a chunk [batch, heads, tokens, ...]. `fade` is a logarithm, and `matrices` change in place."""
+    since = fade.double().cumsum(2)  # its differences must be exact where it is large
+    between, left = (since - since.mT).tril().exp().tril().to(q.dtype), since.exp().to(q.dtype)
+    wanted = strength * (v - left * (k @ matrices))
+    changes = torch.linalg.solve_triangular(strength * (k @ k.mT) * between, wanted, upper=False, unitriangular=True)
+    out = left * (q @ matrices) + ((q @ k.mT) * between) @ changes
+    matrices.mul_(left[:, :, -1:]).add_((k * between[:, :, -1:].mT).mT @ changes)
+    return out
+
+
+def delta_rule(wide: Tensor, narrow: Tensor, rule: DeltaRule, states: Tensor, cache: Cache) -> Tensor:
+    """For inputs [batch, tokens, ...]; each head's result side by side."""
+    (features, length), (heads, width, _), tokens, outs = rule.taps.shape, rule.matrices, wide.shape[1], []
+    mixed, gates = wide[..., rule.order[: wide.shape[2]]].to(states.dtype).tensor_split([features], -1)
+    strength, steps = narrow[..., rule.order[wide.shape[2] :]].to(states.dtype).mT[..., None].chunk(2, 1)
+    strength, fade = strength.sigmoid(), -rule.rates[:, None, None] * F.softplus(steps + rule.step_bias[:, None, None])
+    for rows, sequences, start in _in_step(cache):
+        own = states[sequences] if start else states[sequences].zero_()
+        matrices, past = own.tensor_split([math.prod(rule.matrices)], 1)
+        is_padding = torch.arange(start, start + tokens, device=wide.device) < cache.padding[rows, None]
+        x = torch.cat([past.unflatten(1, (length - 1, features)), mixed[rows].masked_fill(is_padding[..., None], 0)], 1)
+        past.copy_(x[:, tokens:].flatten(1))
+        x = F.silu(sum((x[:, i : i + tokens] * rule.taps[:, i] for i in range(length)), x.new_zeros(())))
+        qk, v = x.tensor_split([2 * rule.key_heads * width], -1)
+        qk = F.rms_norm(qk.unflatten(2, (-1, width)), (width,), eps=1e-6 / width).transpose(1, 2) / math.sqrt(width)
+        q, k = qk.repeat_interleave(heads // rule.key_heads, 1).chunk(2, 1)
+        inputs = q / math.sqrt(width), k, v.unflatten(2, (heads, -1)).transpose(1, 2), strength[rows], fade[rows]
+        chunks = zip(*(each.split(_CHUNK, 2) for each in inputs), strict=True)
+        outs.append(_joined([_corrected(matrices.unflatten(1, rule.matrices), *chunk) for chunk in chunks], 2))
+    return (_normed(_joined(outs), rule.norm, rule.eps).transpose(1, 2).flatten(2) * F.silu(gates)).to(wide.dtype)

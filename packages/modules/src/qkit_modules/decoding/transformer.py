@@ -8,34 +8,59 @@ import torch
 from torch import Tensor
 
 from . import ops
+from .mixers import Mixer, states_for
 from .parts import Attention, Cache
 from .projection import Projection
 
 
 class GatedMLP(NamedTuple):
+    """Its gate is SiLU, or with `gelu` GELU's approximation by tanh."""
+
     gate_up: Projection
     down: Projection
+    gelu: bool = False
 
-    def after_norm(self, x: Tensor, residual: Tensor, alpha: float, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.finish(self.gate_up(x))
+
+    def finish(self, x: Tensor) -> Tensor:
+        return self.down(ops.gate(x, gelu=True)) if self.gelu else self.down.after_gate(x)
+
+    def after_norm(
+        self, x: Tensor, residual: Tensor, alpha: float, norm: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
         x, total = self.gate_up.after_norm(x, residual, alpha, norm, eps)
-        return self.down.after_gate(x), total
+        return self.finish(x), total
 
 
 class RoutedMLP(NamedTuple):
     layer: Callable[[Tensor], Tensor]
 
-    def after_norm(self, x: Tensor, residual: Tensor, alpha: float, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def after_norm(
+        self, x: Tensor, residual: Tensor, alpha: float, norm: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
         x, total = ops.add_norm(x, residual, alpha, norm, eps)
         return self.layer(x), total
 
 
 class Block(NamedTuple):
-    attention_norm: Tensor
-    qkv: Projection
-    attention: Attention
+    """A norm is the weight of an RMS norm, or None for none.
+
+    Attributes:
+        qkv: None if `attention` reads the normed input itself.
+        after_attention, after_mlp: Norms of those outputs, before they join the residual stream.
+        tail: Takes the MLP's output, the stream and the block's part of `Transformer.extras`; gives the first two anew.
+    """
+
+    attention_norm: Tensor | None
+    qkv: Projection | None
+    attention: Mixer
     out: Projection
-    mlp_norm: Tensor
+    mlp_norm: Tensor | None
     mlp: GatedMLP | RoutedMLP
+    after_attention: Tensor | None = None
+    after_mlp: Tensor | None = None
+    tail: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +70,8 @@ class Transformer:
         angles: Makes `Cache.angles` for a capacity.
         alpha: What attention's and the MLP's outputs are multiplied by as they join the residual stream.
         divisor: Of the logits.
+        cap: The logits become `cap * tanh(logits / cap)`.
+        extras: From the tokens and their embeddings, a further input [batch, tokens, blocks, ...] for each block.
     """
 
     embed: Callable[[Tensor], Tensor]
@@ -56,31 +83,46 @@ class Transformer:
     eps: float
     alpha: float = 1.0
     divisor: float = 1.0
+    cap: float | None = None
+    extras: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def new_cache(self, batch: int, capacity: int, scratch: bool = False) -> Cache:
-        """A `scratch` cache serves one pass only, since all blocks write to the same places."""
-        attention, angles = self.blocks[0].attention, self.angles(capacity)
-        shape = 2, batch, attention.kv_heads, capacity, attention.width
-        counters = (angles.new_zeros(count, dtype=torch.int32) for count in (batch, batch, batch * attention.kv_heads))
-        states = [angles.new_empty(shape, dtype=self.dtype) for _ in range(1 if scratch else len(self.blocks))]
-        slots = torch.arange(batch, dtype=torch.int32, device=angles.device)
-        return Cache(states * len(self.blocks) if scratch else states, angles, slots, *counters)
+        """A `scratch` cache serves one pass only, since its blocks write to the same places where they can."""
+        angles, states, spare = self.angles(capacity), list[Tensor](), dict[object, Tensor]()
+        shared = [getattr(block.attention, "shares", None) for block in self.blocks]
+        for number, (block, source) in enumerate(zip(self.blocks, shared, strict=True)):
+            kind = shape, dtype = states_for(block.attention, batch, capacity, self.dtype)
+            key = kind if scratch and number not in shared else number
+            if source is None and key not in spare:
+                spare[key] = angles.new_empty(shape, dtype=dtype)
+            states.append(spare[key] if source is None else states[source])
+        kv_heads = max((each.shape[2] for each in states if each.dim() == 5), default=0)
+        counters = (angles.new_zeros(count, dtype=torch.int32) for count in (batch, batch, batch * kv_heads))
+        return Cache(states, angles, torch.arange(batch, dtype=torch.int32, device=angles.device), *counters)
 
     def __call__(self, tokens: Tensor, cache: Cache) -> Tensor:
         """Appends tokens [batch, count] to the cache, and returns the logits after the last."""
         x, residual = self.embed(tokens), None
-        for block, states in zip(self.blocks, cache.states, strict=True):
-            x, residual = block.qkv.after_norm(x, residual, self.alpha, block.attention_norm, self.eps)
-            x = ops.attend(x, block.attention, states, cache)
+        extras = self.extras(tokens, x) if self.extras else None
+        for number, (block, states) in enumerate(zip(self.blocks, cache.states, strict=True)):
+            first, mixer = block.qkv.after_norm if block.qkv else ops.add_norm, block.attention
+            x, residual = first(x, residual, self.alpha, block.attention_norm, self.eps)
+            x = ops.attend(x, mixer, states, cache) if isinstance(mixer, Attention) else mixer(x, states, cache)
             if block is self.blocks[-1]:  # from here on, nothing reads the earlier tokens
                 x, residual = x[:, -1:].contiguous(), residual[:, -1:].contiguous()
-            x, steps = block.out(x), (self.alpha, block.mlp_norm, self.eps)
+            x, steps = ops.norm(block.out(x), block.after_attention, self.eps), (self.alpha, block.mlp_norm, self.eps)
             if isinstance(block.mlp, GatedMLP):  # in two calls, which frees a prompt's inputs before the second
                 x, residual = block.mlp.gate_up.after_norm(x, residual, *steps)
-                x = block.mlp.down.after_gate(x)
+                x = block.mlp.finish(x)
             else:
                 x, residual = block.mlp.after_norm(x, residual, *steps)
+            x = ops.norm(x, block.after_mlp, self.eps)
+            if block.tail:
+                x, residual = block.tail(x, residual, None if extras is None else extras[:, -x.shape[1] :, number])
         assert residual is not None
         cache.filled.add_(tokens.shape[1])
-        logits = self.head.after_norm(x[:, 0], residual[:, 0], self.alpha, self.norm, self.eps)[0]
-        return logits if self.divisor == 1 else logits / self.divisor
+        return self.scaled(self.head.after_norm(x[:, 0], residual[:, 0], self.alpha, self.norm, self.eps)[0])
+
+    def scaled(self, logits: Tensor) -> Tensor:
+        logits = logits if self.divisor == 1 else logits / self.divisor
+        return logits if self.cap is None else (logits / self.cap).tanh_().mul_(self.cap)

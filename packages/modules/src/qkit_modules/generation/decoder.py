@@ -15,7 +15,8 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from .. import _compat
 from .._runtime.warning import warn_slow_again
 from ..decoding import Replayed, Transformer, ops
-from .families.base import family_of
+from .families.base import family_of, is_composite
+from .handover import read_prompt
 from .static import CACHE_NAMES, StaticModel, steady_length, takes_static_cache
 
 # Tokens in one pass, which bounds the memory of a long prompt. Only the GPU's fused attention needs no mask for them.
@@ -102,7 +103,8 @@ class Decoder:
         with self._lock, torch.cuda.device(model.device if on_gpu else -1):
             if torch.is_autocast_enabled(model.device.type):
                 raise _DeclinedError("autocast is on")
-            if _fingerprint(model) != self._seen:
+            # Which adapters are on is Python's state, and the engine and its graphs would keep it.
+            if _fingerprint(model) != self._seen or hasattr(model, "peft_config"):
                 self._seen, self._engine, self._kept = [], None, None
                 if any(type(p) is not nn.Parameter or p.device != model.device for p in model.parameters()):
                     raise _DeclinedError("its weights are not plain tensors on one device")
@@ -111,8 +113,6 @@ class Decoder:
                 with torch.no_grad():
                     self._engine = family.transformer() if family else StaticModel(model)
                 self._seen = _fingerprint(model)
-            if hasattr(model, "peft_config"):  # which adapters are on is Python's state, and a graph would keep it
-                self._kept = None
             yield model
 
     def generate(self, inputs: Tensor | None = None, **options: Any) -> Any:
@@ -142,11 +142,11 @@ class Decoder:
         loop = functools.partial(self._loop, options.pop("streamer", None))
         return model.generate(inputs, custom_generate=loop, **options)
 
-    def _start(self, tokens: Tensor, padding: Tensor, capacity: int) -> tuple[Tensor, Replayed]:
-        """The logits after the prompts, and the step that goes on from there."""
+    def _start(self, tokens: Tensor, padding: Tensor, capacity: int, reader: Any) -> tuple[Tensor, Replayed]:
+        """The logits after the prompts, and the step that goes on from there. A `reader` fills the cache instead."""
         is_fused = isinstance(self._engine, Transformer) and ops.has_kernels(tokens.device)
         (batch, length), extra = tokens.shape, -tokens.shape[1] % _SHORT_STEP
-        if is_short := is_fused and tokens.is_cuda and batch * (length + extra) <= _SHORT_ROWS:
+        if is_short := is_fused and tokens.is_cuda and not reader and batch * (length + extra) <= _SHORT_ROWS:
             tokens, padding, capacity = F.pad(tokens, (extra, 0)), padding + extra, capacity + extra
         if not (self._kept and self._kept.batch == batch and self._kept.capacity >= capacity):
             self._kept, capacity = None, capacity + -capacity % _CAPACITY_STEP
@@ -154,6 +154,8 @@ class Decoder:
             self._kept = _Kept(batch, capacity, cache, Replayed(lambda tokens: engine(tokens, cache)), {})
         cache, step, prompts = self._kept[2:]
         cache.reset(padding)
+        if reader:
+            return reader(cache), step
         if is_short:
             pool = next(iter(prompts.values())).pool if prompts else torch.cuda.graph_pool_handle()
             return prompts.setdefault(length + extra, Replayed(step.step, pool, plain_calls=1))(tokens), step
@@ -164,9 +166,9 @@ class Decoder:
 
     @torch.inference_mode()
     def _tokens(
-        self, tokens: Tensor, padding: Tensor, processors: Any, rules: Any, config: Any, streamer: Any
+        self, tokens: Tensor, padding: Tensor, processors: Any, rules: Any, config: Any, streamer: Any, reader: Any
     ) -> Tensor:
-        logits, step = self._start(tokens, padding, config.max_length - 1)
+        logits, step = self._start(tokens, padding, config.max_length - 1, reader)
         running = tokens.new_ones(len(tokens), dtype=torch.bool)
         pad = _compat.pad_token(config) if len(tokens) > 1 and any(hasattr(r, "eos_token_id") for r in rules) else None
         while True:
@@ -204,7 +206,9 @@ class Decoder:
             raise _DeclinedError(f"the mode is {mode}")
         ignored = *_IMPLIED, "use_cache", "logits_to_keep"
         others = [name for name in ("return_dict_in_generate", "cache_implementation") if getattr(config, name)]
-        others += [name for name, value in model_kwargs.items() if name not in ignored and value is not None]
+        media = {name: value for name, value in model_kwargs.items() if name not in ignored and value is not None}
+        if not (isinstance(self._engine, Transformer) and is_composite(model)) or "inputs_embeds" in media:
+            others += media
         if others:
             raise _DeclinedError(f"{others[0]} is given")
         if config.max_length - 1 > (steady := steady_length(model.config)):
@@ -212,12 +216,15 @@ class Decoder:
         tokens, known = input_ids.to(model.device, torch.long), model.get_input_embeddings().weight.shape[0]
         if not tokens.numel():
             raise ValueError(f"inputs must hold at least one token, got shape {list(tokens.shape)}")
-        if (outside := (tokens < 0) | (tokens >= known)).any():
+        if (outside := (tokens < 0) | (tokens >= known)).any() and not media:  # a picture's places may lie outside
             raise ValueError(f"inputs must be token ids from 0 to {known - 1}, got {int(tokens[outside][0])}")
         padding = _padding(mask, tokens)
         if streamer is not None:
             streamer.put(input_ids.cpu())
-        tokens = self._tokens(tokens, padding, logits_processor, stopping_criteria, config, streamer)
+        mask = (torch.arange(tokens.shape[1]).to(padding) >= padding[:, None]).long()
+        inputs = media | {"attention_mask": mask, "position_ids": model_kwargs.get("position_ids")}
+        reader = functools.partial(read_prompt, model, self._engine, tokens, inputs) if media else None
+        tokens = self._tokens(tokens, padding, logits_processor, stopping_criteria, config, streamer, reader)
         if streamer is not None:
             streamer.end()
         return tokens.to(input_ids.device, copy=True)  # out of inference mode

@@ -38,7 +38,9 @@ def has_chat_template(tokenizer: Any) -> bool:
 
 
 def in_template(tokenizer: Any, messages: Any, **options: Any) -> Any:
-    fixed = {} if type(tokenizer).__name__ == _MISTRALS else {"chat_template": _FIXED_DATE + tokenizer.get_chat_template()}
+    fixed = (
+        {} if type(tokenizer).__name__ == _MISTRALS else {"chat_template": _FIXED_DATE + tokenizer.get_chat_template()}
+    )
     return tokenizer.apply_chat_template(messages, **options, **fixed)
 
 

@@ -1,4 +1,4 @@
-"""Mistral and Mixtral, which read their window from the config."""
+"""Mistral, Mixtral and Phi, which read their window from the config."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from .base import Family
 
 
 class Mistral(Family):
-    architectures = "mistral", "mixtral"
+    architectures = "mistral", "mixtral", "phi3"
 
     def window(self, layer: Any) -> int | None:
         return self.config.sliding_window

@@ -1,6 +1,7 @@
 """Attention over the static cache. Every size that a call can change is a run-time value, so none compiles anew.
 
-Scores are in units of log 2. D is a head's width, and W that rounded up to a power of two.
+Scores are in units of log 2. D is a head's width, and W that rounded up to a power of two. A token's
+input is ROW heads long, with its keys from head K_AT and its values from V_AT. R features turn, by a row of TURNS angles.
 """
 
 import math
@@ -19,19 +20,43 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _rotated(heads, live, norm, angles, eps, D: tl.constexpr, W: tl.constexpr):
+def rotated_heads(
+    heads, live, norm, angles, eps, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr, PAIRED: tl.constexpr
+):
     """The heads that start at the addresses [rows, 1], normed and rotated by the angles at theirs."""
     d = tl.arange(0, W)[None, :]
     live &= d < D
-    partner, pair = (d + D // 2) % D, d % (D // 2)
     value = tl.load(heads + d, mask=live, other=0.0).to(tl.float32)
-    other = tl.load(heads + partner, mask=live, other=0.0).to(tl.float32)
     if norm is not None:
         unit = tl.rsqrt(tl.sum(value * value, 1) / D + eps)[:, None]
         value *= unit * tl.load(norm + d % D).to(tl.float32)
-        other *= unit * tl.load(norm + partner).to(tl.float32)
-    turned = value * tl.load(angles + pair) + tl.where(d < D // 2, -other, other) * tl.load(angles + D // 2 + pair)
-    return turned.to(heads.dtype.element_ty)
+    if R > 0:
+        if PAIRED:
+            partner, pair, is_low = (d ^ 1) % R, d % R // 2, d % 2 == 0
+        else:
+            partner, pair, is_low = (d + R // 2) % R, d % (R // 2), d < R // 2
+        other = tl.load(heads + partner, mask=live, other=0.0).to(tl.float32)
+        if norm is not None:
+            other *= unit * tl.load(norm + partner).to(tl.float32)
+        turned = value * tl.load(angles + pair) + tl.where(is_low, -other, other) * tl.load(angles + R // 2 + pair)
+        value = tl.where(d < R, turned, value)
+    return value.to(heads.dtype.element_ty)
+
+
+@triton.jit
+def _values(at, live, eps, D: tl.constexpr, NORMS: tl.constexpr):
+    v = tl.load(at, mask=live, other=0.0)
+    if NORMS:
+        wide = v.to(tl.float32)
+        v = (wide * tl.rsqrt(tl.sum(wide * wide, 1) / D + eps)[:, None]).to(v.dtype)
+    return v
+
+
+@triton.jit
+def _store_result(out, result, queries, live, D: tl.constexpr, GATED: tl.constexpr):
+    if GATED:
+        result *= tl.sigmoid(tl.load(queries + D, mask=live, other=0.0).to(tl.float32))
+    tl.store(out, result, mask=live)
 
 
 @triton.jit
@@ -55,28 +80,30 @@ def _attend_tile(q, keys, values, slot, end, visible, scale, row_max, row_sum, s
 @triton.jit(do_not_specialize=["tokens", "capacity"])
 def store_kernel(
     qkv, keys, values, angles, slots, filled, padding, k_norm, eps, tokens, capacity,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr,
-    PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROW: tl.constexpr,
+    K_AT: tl.constexpr, V_AT: tl.constexpr, R: tl.constexpr, TURNS: tl.constexpr, PAIRED: tl.constexpr,
+    GATED: tl.constexpr, NORMS: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     owner = tl.program_id(0).to(tl.int64)  # a sequence's key head
     sequence, token = owner // KV_HEADS, tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     wait_for_earlier_kernels(PDL)
     slot, d = tl.load(filled + sequence) + tl.minimum(token, tokens - 1), tl.arange(0, W)[None, :]
-    heads = qkv + ((sequence * tokens + token) * (HEADS + 2 * KV_HEADS) + HEADS + owner % KV_HEADS) * D
-    turn = angles + tl.maximum(slot - tl.load(padding + sequence), 0) * D
+    heads = qkv + ((sequence * tokens + token) * ROW + owner % KV_HEADS) * D
+    turn = angles + tl.maximum(slot - tl.load(padding + sequence), 0) * TURNS
     at, live = (
         (_first_place(slots, sequence, owner % KV_HEADS, capacity, KV_HEADS) + slot) * D + d,
         (token < tokens) & (d < D),
     )
-    tl.store(keys + at, _rotated(heads, live, k_norm, turn, eps, D, W), mask=live)
-    tl.store(values + at, tl.load(heads + KV_HEADS * D + d, mask=live), mask=live)
+    tl.store(keys + at, rotated_heads(heads + K_AT * D, live, k_norm, turn, eps, D, W, R, PAIRED), mask=live)
+    tl.store(values + at, _values(heads + V_AT * D + d, live, eps, D, NORMS), mask=live)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "window"])
 def prefill_kernel(
     qkv, out, keys, values, angles, slots, filled, padding, sinks, q_norm, eps, scale, tokens, capacity, window,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr,
-    TILE: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROW: tl.constexpr,
+    K_AT: tl.constexpr, V_AT: tl.constexpr, R: tl.constexpr, TURNS: tl.constexpr, PAIRED: tl.constexpr,
+    GATED: tl.constexpr, NORMS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes ROWS tokens of one head, after `store_kernel`. The last tokens see most, so they go first."""
     sequence, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
@@ -85,8 +112,8 @@ def prefill_kernel(
     wait_for_earlier_kernels(PDL)
     before, start = tl.load(filled + sequence), tl.load(padding + sequence)
     position, live = before + tl.minimum(token, tokens - 1), (token < tokens) & (d < D)
-    heads = qkv + ((sequence * tokens + token) * (HEADS + 2 * KV_HEADS) + head) * D
-    q = _rotated(heads, live, q_norm, angles + tl.maximum(position - start, 0) * D, eps, D, W)
+    heads = qkv + ((sequence * tokens + token) * ROW + head * (2 if GATED else 1)) * D
+    q = rotated_heads(heads, live, q_norm, angles + tl.maximum(position - start, 0) * TURNS, eps, D, W, R, PAIRED)
     base = _first_place(slots, sequence, head // (HEADS // KV_HEADS), capacity, KV_HEADS) * D
 
     row_max, row_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -100,15 +127,18 @@ def prefill_kernel(
         row_max, row_sum, sums = _attend_tile(
             q, keys + base, values + base, slot, end, visible, scale, row_max, row_sum, sums, D, W
         )
-    tl.store(out + ((sequence * tokens + token) * HEADS + head) * D + d, sums / row_sum[:, None], mask=live)
+    place = out + ((sequence * tokens + token) * HEADS + head) * D + d
+    _store_result(place, sums / row_sum[:, None], heads + d, live, D, GATED)
 
 
 @triton.jit(do_not_specialize=["capacity", "window"])
 def decode_kernel(
     qkv, out, keys, values, angles, slots, filled, padding, sinks, q_norm, k_norm, partial, arrivals,
     eps, scale, capacity, window,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, MEMBERS: tl.constexpr,
-    TILE: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROW: tl.constexpr,
+    K_AT: tl.constexpr, V_AT: tl.constexpr, R: tl.constexpr, TURNS: tl.constexpr, PAIRED: tl.constexpr,
+    GATED: tl.constexpr, NORMS: tl.constexpr, STORES: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
+    SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One new token a sequence, in one launch. A program takes the queries of one key head over one span of the past.
 
@@ -116,6 +146,7 @@ def decode_kernel(
     a fixed order. `partial` is [programs, MEMBERS, W + 4]: the weighted values, `row_max` and `row_sum`.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    STRIDE: tl.constexpr = 2 * D if GATED else D
     ROWS: tl.constexpr = max(MEMBERS, 16)
     owner, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     sequence, kv_head = owner // KV_HEADS, owner % KV_HEADS
@@ -124,15 +155,20 @@ def decode_kernel(
     position, start = tl.load(filled + sequence), tl.load(padding + sequence)
     base = _first_place(slots, sequence, kv_head, capacity, KV_HEADS) * D
     oldest = tl.minimum(tl.maximum(start, position - window + 1), position)
-    span = tl.maximum(tl.cdiv(position - oldest, tl.num_programs(1) * TILE), 1) * TILE
-    spans = tl.maximum(tl.cdiv(position - oldest, span), 1)
+    stored = position if STORES else position + 1
+    span = tl.maximum(tl.cdiv(stored - oldest, tl.num_programs(1) * TILE), 1) * TILE
+    spans = tl.maximum(tl.cdiv(stored - oldest, span), 1)
     if split < spans:
-        row, turn = qkv + sequence * (HEADS + 2 * KV_HEADS) * D, angles + tl.maximum(position - start, 0) * D
+        row, turn = qkv + sequence * ROW * D, angles + tl.maximum(position - start, 0) * TURNS
         live = (member[:, None] < GROUP) & (d < D)
-        q = _rotated(row + (kv_head * GROUP + member[:, None]) * D, live, q_norm, turn, eps, D, W)
-        k = _rotated(row + (HEADS + kv_head) * D, d < D, k_norm, turn, eps, D, W)
-        v = tl.load(row + (HEADS + KV_HEADS + kv_head) * D + d, mask=d < D, other=0.0)
-        score = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
+        queries = row + kv_head * GROUP * STRIDE
+        q = rotated_heads(queries + member[:, None] * STRIDE, live, q_norm, turn, eps, D, W, R, PAIRED)
+        if STORES:
+            k = rotated_heads(row + (K_AT + kv_head) * D, d < D, k_norm, turn, eps, D, W, R, PAIRED)
+            v = _values(row + (V_AT + kv_head) * D + d, d < D, eps, D, NORMS)
+            score = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
+        else:  # the first stored key outweighs it altogether
+            v, score = tl.zeros([1, W], tl.float32), tl.full([ROWS], LOWEST, tl.float32)
         sink = tl.full([ROWS], LOWEST, tl.float32)
         if sinks is not None:
             sink = tl.load(sinks + kv_head * GROUP + member % GROUP).to(tl.float32) * LOG2_E
@@ -140,19 +176,21 @@ def decode_kernel(
         weight = tl.where(split == 0, tl.exp2(score - row_max), 0.0)
         row_sum, sums = weight + tl.where(split == 0, tl.exp2(sink - row_max), 0.0), weight[:, None] * v.to(tl.float32)
 
-        end = tl.minimum(oldest + (split + 1) * span, position)
+        end = tl.minimum(oldest + (split + 1) * span, stored)
         for tile in range(oldest + split * span, end, TILE):
             slot = tile + tl.arange(0, TILE)
             visible = slot[None, :] < end
             row_max, row_sum, sums = _attend_tile(
                 q, keys + base, values + base, slot, end, visible, scale, row_max, row_sum, sums, D, W
             )
-        if split == 0:
-            tl.store(keys + base + position * D + d, k, mask=d < D)
-            tl.store(values + base + position * D + d, v, mask=d < D)
+        if STORES:  # noqa: SIM102 (the first is decided as the kernel is compiled)
+            if split == 0:
+                tl.store(keys + base + position * D + d, k, mask=d < D)
+                tl.store(values + base + position * D + d, v, mask=d < D)
 
         if spans == 1:
-            tl.store(out + (owner * GROUP + member[:, None]) * D + d, sums / row_sum[:, None], mask=live)
+            place = out + (owner * GROUP + member[:, None]) * D + d
+            _store_result(place, sums / row_sum[:, None], queries + member[:, None] * STRIDE + d, live, D, GATED)
         else:
             all_spans = partial + owner * tl.num_programs(1) * MEMBERS * (W + 4)
             mine = all_spans + (split * MEMBERS + member) * (W + 4)
@@ -162,13 +200,13 @@ def decode_kernel(
             tl.debug_barrier()
             if tl.atomic_add(arrivals + owner, 1, sem="acq_rel") == spans - 1:
                 tl.store(arrivals + owner, 0)
-                _add_spans(all_spans, spans, out + owner * GROUP * D, GROUP, D, W, MEMBERS, SPLITS)
+                _add_spans(all_spans, spans, out + owner * GROUP * D, queries, GROUP, D, W, MEMBERS, SPLITS, GATED)
 
 
 @triton.jit
 def _add_spans(
-    partial, spans, out, GROUP: tl.constexpr, D: tl.constexpr, W: tl.constexpr, MEMBERS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    partial, spans, out, queries, GROUP: tl.constexpr, D: tl.constexpr, W: tl.constexpr, MEMBERS: tl.constexpr,
+    SPLITS: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
     split, member, d = tl.arange(0, SPLITS)[:, None], tl.arange(0, MEMBERS), tl.arange(0, W)[None, :]
     each, live = partial + (split * MEMBERS + member[None, :]) * (W + 4), (split < spans) & (member[None, :] < GROUP)
@@ -177,7 +215,8 @@ def _add_spans(
     row_sum = tl.load(each + W + 1, mask=live, other=0.0, cache_modifier=".cg")
     rescale = tl.exp2(row_max - tl.max(row_max, 0)[None, :])
     result = tl.sum(sums * rescale[:, :, None], 0) / tl.sum(row_sum * rescale, 0)[:, None]
-    tl.store(out + member[:, None] * D + d, result, mask=(member[:, None] < GROUP) & (d < D))
+    at, is_real = member[:, None] * D + d, (member[:, None] < GROUP) & (d < D)
+    _store_result(out + at, result, queries + member[:, None] * D + at, is_real, D, GATED)
 
 
 # Keys in a tile, warps and stages, for 16-bit heads up to 128 wide. The prefill's tiles are of PREFILL_ROWS tokens.
@@ -191,20 +230,25 @@ def _fitted(tiling: tuple[int, int, int], head_bytes: int) -> tuple[int, dict[st
     """The keys in a tile, and Triton's options. Wider heads take smaller tiles, which keeps their sums in registers."""
     tile, warps, stages = tiling
     if head_bytes > 256:
-        tile, stages = max(tile * 256 // head_bytes, 16), min(stages, 2)
+        tile, stages = max(tile * 256 // head_bytes, 16), min(stages, 2 if head_bytes <= 1024 else 1)
     return tile, {"num_warps": warps, "num_stages": stages}
 
 
 def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
-    heads, kv_heads, width, scale, window, sinks, q_norm, k_norm, eps = attention
+    heads, kv_heads, width, scale, window, sinks, q_norm, k_norm, eps = attention[:9]
     (batch, tokens, _), qkv, capacity = qkv.shape, qkv.contiguous(), states.shape[3]
     out, padded = qkv.new_empty(batch, tokens, heads * width), max(power_of_two(width), 16)
-    cached, sizes = (*states, cache.angles, cache.slots, cache.filled, cache.padding), (heads, kv_heads, width, padded)
+    rotated, stores = width if attention.rotated is None else attention.rotated, attention.shares is None
+    cached = *states, cache.angles[:, attention.table :], cache.slots, cache.filled, cache.padding
+    sizes = heads, kv_heads, width, padded, qkv.shape[2] // width, *attention.places, rotated, cache.angles.shape[1]
+    sizes += attention.paired, attention.gated, attention.norms_values
     scale *= math.log2(math.e)
     if tokens > 1:
         grid, numbers = (batch * kv_heads, -(-tokens // 16)), (tokens, capacity)
-        launch(store_kernel, grid, qkv, *cached, k_norm, eps, *numbers, *sizes, 16, num_stages=1)
-        (tile, options), rows = _fitted(PREFILL, padded * qkv.itemsize), PREFILL_ROWS if qkv.itemsize == 2 else 16
+        if stores:
+            launch(store_kernel, grid, qkv, *cached, k_norm, eps, *numbers, *sizes, 16, num_stages=1)
+        tile, options = _fitted(PREFILL, padded * qkv.itemsize)
+        rows = PREFILL_ROWS if qkv.itemsize == 2 and padded <= 256 else 16
         arguments = qkv, out, *cached, sinks, q_norm, eps, scale, *numbers, window, *sizes, rows, tile
         launch(prefill_kernel, (batch * heads, -(-tokens // rows)), *arguments, **options)
         return out
@@ -217,6 +261,6 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
         splits = max(min(PROGRAMS_PER_PROCESSOR * card.processors // (batch * kv_heads), most), 1)
     partial = qkv.new_empty(batch * kv_heads * splits, members, padded + 4, dtype=torch.float32)
     tensors = qkv, out, *cached, sinks, q_norm, k_norm, partial, cache.arrivals
-    arguments = *tensors, eps, scale, capacity, window, *sizes, members, tile, most
+    arguments = *tensors, eps, scale, capacity, window, *sizes, stores, members, tile, most
     launch(decode_kernel, (batch * kv_heads, splits), *arguments, **options)
     return out
