@@ -193,6 +193,16 @@ def mistral_common(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def writers(session: nox.Session) -> None:
+    """GPTQ, AWQ, FP8 and compressed-tensors, from their own writers. Those ask in vain for an older torch."""
+    install_for_tests(session, "modules")
+    needs = "datasets", "loguru", "nvidia-ml-py", "pillow", "py-cpuinfo", "pydantic", "requests"
+    session.run_install("uv", "pip", "install", "--quiet", f"--python={TESTS}", *needs)
+    install(session, "auto-round==0.16.1", "llmcompressor==0.15.0", "compressed-tensors==0.20.1")
+    pytest(session, "packages/modules/tests/test_writers.py", "-m", "peer", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
 def trl(session: nox.Session) -> None:
     """TRL's trainer on a packed head. TRL brings datasets and pandas, and so is not in the lock file."""
     install_for_tests(session, "modules")

@@ -44,3 +44,12 @@ def test_optimizers_change_hands(writer_and_reader, name):
     train(first, 1, 3), train(second, 1, 3)
     for p, q, before in zip(ps, qs, start, strict=True):
         assert_near(q - before, p - before, 1e-3)
+
+
+def test_the_tables_are_theirs():
+    from bitsandbytes import functional
+
+    for arguments in (True, 8, 8), (True, 7, 8), (False, 7, 8):
+        assert torch.equal(qb.create_dynamic_map(*arguments), functional.create_dynamic_map(*arguments))
+    for kind in "nf4", "fp4":
+        assert torch.equal(qb.get_4bit_type(kind, "cpu", 128), functional.get_4bit_type(kind, "cpu", blocksize=128))

@@ -21,13 +21,20 @@ from .formats.mxfp4 import MXFP4Format
 from .formats.trellis import TrellisFormat
 from .integrations import data_parallel  # noqa: F401 (it patches torch's wrappers)
 from .layers import (
+    Embedding4bit,
+    Embedding8bit,
+    EmbeddingFP4,
+    EmbeddingNF4,
     Experts,
     Linear4bit,
     Linear8bitLt,
+    LinearFP4,
+    LinearNF4,
     MoE,
     MXFP4Linear,
     QuantizedEmbedding,
     QuantizedLinear,
+    StableEmbedding,
     TrellisLinear,
 )
 
@@ -40,12 +47,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Decoder",
+    "Embedding4bit",
+    "Embedding8bit",
+    "EmbeddingFP4",
+    "EmbeddingNF4",
     "Experts",
     "FP4Format",
     "Gate",
     "Int8Format",
     "Linear4bit",
     "Linear8bitLt",
+    "LinearFP4",
+    "LinearNF4",
     "MXFP4Format",
     "MXFP4Linear",
     "MoE",
@@ -56,6 +69,7 @@ __all__ = [
     "QuantizedWeight",
     "Rows",
     "SlowPathWarning",
+    "StableEmbedding",
     "TrellisFormat",
     "TrellisLinear",
     "WeightFormat",

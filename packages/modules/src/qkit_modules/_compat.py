@@ -68,6 +68,8 @@ ACCELERATE_HOOK = "accelerate.hooks:AlignDevicesHook.init_hook"
 DDP_START = "torch.nn.parallel:DistributedDataParallel.__init__"
 DATA_PARALLEL_COPY = "torch.nn:DataParallel.replicate"
 OFFLOADED = "transformers.integrations.accelerate:load_offloaded_parameter"
+# Hooks that training leaves behind, by name. They change no value.
+HARMLESS_HOOKS = "make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook"
 WITHOUT_FUNCTION_MODES = "torch._C:DisableTorchFunction"
 
 
@@ -80,10 +82,9 @@ def resolved_peft_config(tuner: Any, config: Any, model: Any) -> tuple[Any, Call
 
 
 @contextlib.contextmanager
-def custom_peft_layer(config: Any, kind: type, make: Callable[..., Any]) -> Iterator[None]:
+def custom_peft_layers(config: Any, layers: dict[Any, Any]) -> Iterator[None]:
     before = getattr(config, "_custom_modules", None)
-    config._custom_modules = dict(before or {})
-    config._custom_modules.setdefault(kind, make)
+    config._custom_modules = (before or {}) | layers | (before or {})  # the user's come first, and stay
     try:
         yield
     finally:
@@ -100,6 +101,18 @@ def float32_patterns(model: Any, dtype: Any) -> list[str]:
 def spare_tensors(model: Any) -> Iterable[str]:
     """Regular expressions for stored tensors that this class is known to do without, such as a vision tower's."""
     return model._keys_to_ignore_on_load_unexpected or ()
+
+
+@_leaning_on("transformers")
+def from_config(kind: Any, config: Any, dtype: Any) -> Any:
+    return kind._from_config(config, dtype=dtype)
+
+
+@_leaning_on("transformers")
+def reverted(model: Any, rules: list[Any] | None, tensors: dict[str, Any]) -> dict[str, Any]:
+    """As `save_pretrained` would store them, for a model that was loaded by these rules, or by its usual ones."""
+    (view := copy.copy(model))._weight_conversions = rules
+    return dict(part("transformers.core_model_loading:revert_weight_conversion")(view, tensors))
 
 
 @_leaning_on("transformers")

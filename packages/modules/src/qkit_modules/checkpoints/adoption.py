@@ -43,5 +43,10 @@ def under_model_names(model: Any, found: Mapping[str, QuantizedWeight]) -> dict[
         if rows.shape[-1] != 1 or rows.numel() != sum(part.format.shape[0] for part in parts):
             raise ValueError(f"{name} must be made of whole packed matrices, but transformers cuts or turns them")
         layers[name.removesuffix(".weight")] = _stacked(name, parts, len(rows)) if rows.dim() == 3 else parts[0]
-    others = [key for key in stored.unused if not any(re.search(each, key) for each in _compat.spare_tensors(model))]
+    unused = dict.fromkeys(stored.unused)
+    for _, name, keys in stored.unstacked():
+        if absent := [key for key in keys if unused.pop(key, True)]:
+            raise ValueError(f"{absent[0]} is missing, or is not packed as the other experts are")
+        layers[name] = _stacked(name, [found[key.removesuffix(".weight")] for key in keys], len(stored.state[name]))
+    others = [key for key in unused if not any(re.search(each, key) for each in _compat.spare_tensors(model))]
     return layers | {name: found[name] for name in (key.removesuffix(".weight") for key in others)}

@@ -18,11 +18,11 @@ WITH_QKIT = (
     "",
     "model = load(folder)  # or transformers' from_pretrained, after that import",
 )
-WITHOUT_QKIT = (
-    "from transformers import AutoModelForCausalLM",
-    "",
-    "model = AutoModelForCausalLM.from_pretrained(folder)",
-)
+
+
+def without_qkit(model: Any) -> tuple[str, ...]:
+    kind = type(model).__name__ if type(model).__module__.startswith("transformers.") else "AutoModelForCausalLM"
+    return f"from transformers import {kind}", "", f"model = {kind}.from_pretrained(folder)"
 
 
 def _literal(value: object) -> str:

@@ -9,23 +9,29 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from .._memory import lack_of_memory
+from .._runtime.warning import warn_slow_again
+from ..hf.adapters import Merged
+from ..hf.classes import built, model_class
 from ..hf.folder import (
     first_line,
     has_adapter,
     is_quantized,
+    quant_method,
     read_config,
     read_generation_config,
     weight_files,
 )
 from ..hf.opened import Opened
 from ..hf.stored import Stored, check_not_quantized
-from ..hf.swap import state_of, swap_in_empty
-from ..hf.tensor_files import DamagedError, TensorFiles
+from ..hf.stream import free_bytes
+from ..hf.swap import set_tied, state_of, swap_in_empty
+from ..hf.tensor_files import DamagedError, LazyTensors, TensorFiles
 from .adoption import under_model_names
+from .decoded import foreign_tensors, no_known_layer, own_tensors
 from .description import METHOD, formats_in, ties_head
+from .foreign.codes import DECODERS
 from .foreign.format_hooks import read_layers
 
 
@@ -52,7 +58,7 @@ def _load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remo
     if has_adapter(folder):  # transformers then reports only on the adapter's tensors
         open_model(folder, copy.deepcopy(config), dtype, trust_remote_code)
     with _building(folder):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = model_class(config, trust_remote_code).from_pretrained(
             folder,
             config=config,
             dtype=dtype or "auto",
@@ -71,12 +77,10 @@ def _load_dense(folder: Path, config: Any, dtype: torch.dtype | None, trust_remo
     return model
 
 
-def _adopt(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _adopt(model: Any, config: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Gives the model the layers of another library's checkpoint, and returns its tensors under our names."""
-    settings = model.config.to_dict()
-    if not (found := read_layers(settings, tensors)):
-        method = (settings.get("quantization_config") or {}).get("quant_method", "qtip")
-        raise ValueError(f"it has no layer of qkit, QTIP, bitsandbytes or gpt-oss's MXFP4; quant_method is {method!r}")
+    if not (found := read_layers(config.to_dict(), tensors)):
+        raise no_known_layer(quant_method(config) or "qtip")
     found = under_model_names(model, found)
     tensors |= state_of(model, found)
     swap_in_empty(model, {name: weight.format for name, weight in found.items()})
@@ -94,38 +98,95 @@ def _refusing(folder: Path, config: Any) -> Iterator[None]:
         raise ValueError(f"{verdict}: {first_line(error)}") from error
 
 
-def _check_causal(folder: Path, config: Any) -> None:
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
-        raise ValueError(f"{folder} must hold a causal language model, got one of type {config.model_type!r}")
+def _empty_model(folder: Path, config: Any, dtype: torch.dtype | None, trust: bool, files: LazyTensors) -> Any:
+    floats = [t.dtype for t in files.shapes.values() if t.is_floating_point() and t.itemsize > 1]
+    with _building(folder):
+        with init_empty_weights(include_buffers=False):  # some buffers, such as rotary frequencies, are never stored
+            model = built(config, dtype or config.dtype or (floats or [torch.float32])[0], trust)
+        model.tie_weights()
+        if model.can_generate():
+            model.generation_config = read_generation_config(folder)
+    return model
 
 
 def open_model(
     folder: Path, config: Any, dtype: torch.dtype | None, trust_remote_code: bool, files: TensorFiles | None = None
 ) -> Opened:
-    """With no dtype, the model has its own. `files` are the folder's weights, if the caller has opened them."""
-    _check_causal(folder, config)
+    """With no dtype, the model has its own. `files` are the folder's weights, if the caller has opened them.
+
+    Layers stay packed if they are in one of our formats.
+    """
     files = TensorFiles(weight_files(folder)) if files is None else files
-    floats = [t.dtype for t in files.shapes.values() if t.is_floating_point() and t.itemsize > 1]
-    dtype = dtype or config.dtype or (floats or [torch.float32])[0]
-    with _building(folder):
-        with init_empty_weights(include_buffers=False):  # some buffers, such as rotary frequencies, are never stored
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
-        model.tie_weights()
-        model.generation_config = read_generation_config(folder)
+    if quant_method(config) in DECODERS:
+        return open_dense(folder, config, dtype, trust_remote_code, files, dtype)
+    model = _empty_model(folder, config, dtype, trust_remote_code, files)
     with _refusing(folder, config):
-        description = getattr(config, "quantization_config", None) or {}
-        if ours := description.get("quant_method") == METHOD:
-            swap_in_empty(model, formats_in(description), ties_head(description))
+        if ours := quant_method(config) == METHOD:
+            swap_in_empty(model, formats_in(config.quantization_config), ties_head(config.quantization_config))
         elif not is_quantized(config):
             check_not_quantized(files.shapes, model.state_dict())
-        tensors = _adopt(model, files.mapped()) if is_quantized(config) and not ours else files
+        tensors = _adopt(model, config, files.mapped()) if is_quantized(config) and not ours else files
         return Opened(model, Stored(model, tensors, converts=not ours), strict=is_quantized(config))
 
 
-def _load_quantized(folder: Path, config: Any, dtype: torch.dtype | None, trust: bool, device: torch.device) -> Any:
-    opened = open_model(folder, config, dtype, trust)
+def dense_config(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    if quant_method(config) == METHOD and ties_head(config.quantization_config):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
+    for each in config, config.get_text_config(decoder=True):
+        for name in ("quantization_config", "quip_params"):
+            vars(each).pop(name, None)
+    return config
+
+
+def open_dense(
+    folder: Path,
+    config: Any,
+    dtype: torch.dtype | None,
+    trust: bool,
+    files: TensorFiles,
+    rounding: torch.dtype | None = None,
+) -> Opened:
+    """As `open_model`, but every layer is decoded as it is read: to `rounding`, or else to the model's own dtype."""
+    if not is_quantized(config):
+        return open_model(folder, copy.deepcopy(config), dtype, trust, files)
+    model = _empty_model(folder, dense_config(config), dtype, trust, files)
+    rounding = rounding or config.dtype or model.dtype
+    packed = open_model(folder, copy.deepcopy(config), None, trust, files) if quant_method(config) == METHOD else None
+    with _refusing(folder, config):
+        stored = (
+            own_tensors(model, packed, rounding)
+            if packed
+            else foreign_tensors(model, config.to_dict(), files, rounding)
+        )
+        return Opened(model, stored, strict=True)
+
+
+def with_adapter(folder: Path, opened: Opened, adapter: Path, trust_remote_code: bool) -> Opened:
+    """A dense model, whose tensors now have the adapter merged in as they are read."""
+    model, ends = opened.model, (opened.model.get_input_embeddings(), opened.model.get_output_embeddings())
+    twin = _empty_model(folder, copy.deepcopy(model.config), torch.float32, trust_remote_code, opened.stored)
+    merged = Opened(model, Stored(model, Merged(opened, twin, adapter), converts=False), strict=True)
+    merged.stored.unused = opened.stored.unused
+    if ends[1] is not None and ends[0].weight is not ends[1].weight:
+        set_tied(model, False)
+    return merged
+
+
+def _check_room(folder: Path, opened: Opened, device: torch.device) -> None:
+    size = sum(opened.stored.shapes[name].numel() * opened.dtypes[name].itemsize for name in {*opened.sources.values()})
+    if size > (room := free_bytes(device)):
+        raise ValueError(
+            f"{folder} must be decoded to run, and would take {size / 1e9:.1f} GB in {opened.model.dtype}, but "
+            f"{device} has {room / 1e9:.1f} GB free: `qkit quantize` reads it a block at a time"
+        )
+
+
+def _filled(folder: Path, config: Any, opened: Opened, device: torch.device) -> Any:
     model, expected = opened.model, opened.model.state_dict(keep_vars=True)
     with _refusing(folder, config):
+        if absent := [name for name in expected if name not in opened.sources]:
+            raise ValueError(f"{absent[0]} is missing")
         state = {
             name: nn.Parameter(tensor, expected[name].requires_grad) if name in opened.parameters else tensor
             for name, tensor in opened.read(opened.sources, device)
@@ -138,8 +199,11 @@ def _load_quantized(folder: Path, config: Any, dtype: torch.dtype | None, trust:
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     """As `qkit_modules.load`, but a quantized model gets no adapter, and transformers is not told of its layers."""
-    config = read_config(folder, trust_remote_code)
-    _check_causal(folder, config)
-    arguments = folder, config, dtype or default_dtype(device), trust_remote_code
-    model = _load_quantized(*arguments, device) if is_quantized(config) else _load_dense(*arguments)
-    return model.to(device).eval()
+    config, dtype = read_config(folder, trust_remote_code), dtype or default_dtype(device)
+    if not is_quantized(config):
+        return _load_dense(folder, config, dtype, trust_remote_code).to(device).eval()
+    opened = open_model(folder, config, dtype, trust_remote_code)
+    if (method := quant_method(config)) in DECODERS:
+        _check_room(folder, opened, device)
+        warn_slow_again(f"{method} weights are decoded to {opened.model.dtype} as they load, so they save no memory")
+    return _filled(folder, config, opened, device).to(device).eval()

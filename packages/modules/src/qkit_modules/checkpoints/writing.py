@@ -28,10 +28,11 @@ def write_settings(
     config = copy.deepcopy(model.config)
     for name in ("quantization_config", "quip_params"):
         vars(config).pop(name, None)
+    config.architectures = [type(model).__name__]
     if quantization is not None:
         config.quantization_config = quantization
-    # Not `save_pretrained`, which refuses harmless settings that many published models have.
-    model.generation_config.to_json_file(folder / "generation_config.json")
+    if model.can_generate():  # not `save_pretrained`, which refuses harmless settings that many published models have
+        model.generation_config.to_json_file(folder / "generation_config.json")
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)

@@ -38,6 +38,10 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what qkit 
 Tokenizer = Annotated[
     str | None, typer.Option(help="A folder or a name on the Hub to take the tokenizer from.", show_default="the model")
 ]
+Adapter = Annotated[
+    str | None, typer.Option(help="A PEFT adapter to run the model with: a folder or a name on the Hub.")
+]
+Merge = Annotated[str | None, typer.Option("--adapter", help="A PEFT adapter to merge: a folder or a name on the Hub.")]
 Seed = Annotated[int, typer.Option(help="Decides every random choice.")]
 
 
@@ -65,16 +69,17 @@ def _share_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
 
 
-def _tokenizer(name: str, trust_remote_code: bool) -> Any:
-    from ..hf.folder import read_tokenizer, settings_folder
+def _tokenizer_of(model: str, given: str | None, trust_remote_code: bool, adapter: Path | None) -> Any:
+    from ..hf.folder import model_folder, read_tokenizer, tokenizer_folder
 
-    return read_tokenizer(settings_folder(name, trust_remote_code), trust_remote_code)
+    folder = tokenizer_folder(model_folder(model, trust_remote_code), adapter, given, trust_remote_code)
+    return read_tokenizer(folder, trust_remote_code)
 
 
-def _tokenizer_of(model: str, given: str | None, trust_remote_code: bool) -> Any:
-    from ..hf.folder import model_folder
+def _adapter(name: str | None) -> Path | None:
+    from ..hf.folder import adapter_folder
 
-    return _tokenizer(str(model_folder(model, trust_remote_code)) if given is None else given, trust_remote_code)
+    return None if name is None else adapter_folder(name)
 
 
 @contextlib.contextmanager
@@ -139,6 +144,7 @@ def quantize(
     context: Annotated[
         int | None, typer.Option(help="For --dry-run, the tokens to size the cache for.", show_default="8192 at most")
     ] = None,
+    adapter: Merge = None,
 ) -> None:
     """Compress a model, save it, and report how the saved one does."""
     from ..quantize.estimate import estimate
@@ -152,7 +158,7 @@ def quantize(
     job = Job(
         model, output, format, bits, effort, calibration, calibration_tokens, own_device(_device(device)), seed,
         overwrite, trust_remote_code, tuple(include or ()), tuple(exclude or ()), recipe, tokenizer, code,
-        embedding_bits, head_bits, size, mix,
+        embedding_bits, head_bits, size, mix, adapter,
     )  # fmt: skip
     if dry_run:
         print(what_would_be_written(job, estimate(job, context)))
@@ -182,6 +188,7 @@ def evaluate(
         bool | None, typer.Option(help="Score the reference's own answers too.", show_default="if it has a template")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw KL against size in this SVG, PNG or PDF file.")] = None,
+    adapter: Adapter = None,
 ) -> None:
     """Measure models' perplexity, and their divergence from a reference on text and chat, in float32."""
     from .evaluate import Comparison
@@ -189,10 +196,18 @@ def evaluate(
     _quiet_libraries()
     _check_range("windows", windows, 1)
     _check_range("window-length", window_length, 2)
-    settings = windows, window_length, plot, _device(device), trust_remote_code, tokenizer is not None
+    settings = (
+        windows,
+        window_length,
+        plot,
+        _device(device),
+        trust_remote_code,
+        tokenizer is not None,
+        _adapter(adapter),
+    )
     comparison = Comparison(model, reference, text, chat, *settings)
     with progress_display() as progress:
-        results = comparison.scores(_tokenizer_of(model[0], tokenizer, trust_remote_code), progress)
+        results = comparison.scores(_tokenizer_of(model[0], tokenizer, trust_remote_code, comparison.adapter), progress)
     print(comparison.as_json(results) if as_json else comparison.as_text(results))
     comparison.draw(results)
 
@@ -212,10 +227,16 @@ def generate(
     seed: Seed = 0,
     trust_remote_code: Trust = False,
     tokenizer: Tokenizer = None,
+    adapter: Adapter = None,
+    image: Annotated[list[Path] | None, typer.Option(help="A picture to show a vision model. Repeatable.")] = None,
 ) -> None:
     """Print a model's answer to a prompt."""
+    from ..generation.pictures import pictured_prompt, read_pictures, read_processor
     from ..generation.sampling import reply
-    from ..integrations.transformers.api import load
+    from ..hf.classes import check_causal
+    from ..hf.folder import model_folder, read_config
+    from ..hf.text import well_formed
+    from ..integrations.transformers.api import load_adapted
     from ..quantize.job import PROMPT
 
     _quiet_libraries()
@@ -225,10 +246,15 @@ def generate(
     given = [each for each in (prompt, prompt_option) if each is not None] or [PROMPT]
     if len(given) > 1:
         raise ValueError(f"give the prompt once, got {prompt!r} and --prompt {prompt_option!r}")
-    reader = _tokenizer_of(model, tokenizer, trust_remote_code)
-    loaded = load(model, _device(device), None, trust_remote_code)
+    folder, added, inputs = model_folder(model, trust_remote_code), _adapter(adapter), None
+    check_causal(folder, config := read_config(folder, trust_remote_code), trust_remote_code, "generate")
+    reader = _tokenizer_of(model, tokenizer, trust_remote_code, added)
+    if image:
+        processor = read_processor(folder, config, trust_remote_code)
+        inputs = pictured_prompt(processor, well_formed("prompt", given[0]), read_pictures(image), not raw)
+    loaded = load_adapted(folder, added, _device(device), None, trust_remote_code)
     torch.manual_seed(seed)
-    print(reply(loaded, reader, given[0], max_new_tokens, temperature, chat=not raw))
+    print(reply(loaded, reader, given[0], max_new_tokens, temperature, chat=not raw, inputs=inputs))
 
 
 @app.command()
@@ -264,13 +290,14 @@ def export(
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
     tokenizer: Tokenizer = None,
+    adapter: Merge = None,
 ) -> None:
     """Write a quantized model in a form that transformers opens without qkit."""
     from ..checkpoints.export import export_model
 
     _quiet_libraries()
     with _cleaning_up_when_terminated():
-        kept, decoded = export_model(model, output, dense, overwrite, trust_remote_code, tokenizer)
+        kept, decoded = export_model(model, output, dense, overwrite, trust_remote_code, tokenizer, adapter)
     print(f"Wrote {one_line(output)}: {kept} layers stay packed, and {decoded} were decoded")
 
 

@@ -15,9 +15,10 @@ from ..checkpoints.destination import check_apart
 from ..evaluation.perplexity import Evaluation, evaluate
 from ..generation import samples
 from ..generation.sampling import context_length
+from ..hf.classes import check_causal
 from ..hf.folder import TOKENIZER_FILES, model_folder, read_config, read_files, read_tokenizer, weight_files
 from ..hf.text import first_tokens
-from ..integrations.transformers.api import load
+from ..integrations.transformers.api import load_adapted
 from .report import size_text
 from .terminal import one_line
 
@@ -40,6 +41,7 @@ class Comparison:
     device: str
     trust_remote_code: bool
     has_other_tokenizer: bool
+    adapter: Path | None = None  # for the models, and not for the reference
 
     def __post_init__(self) -> None:
         for option, given in ("--chat", self.chat), ("--plot", self.plot):
@@ -72,7 +74,10 @@ class Comparison:
         """One model is in memory at a time, beside the reference."""
         if self.plot:
             check_apart(self.plot, [self.text, *self.folders.values()])
-        context = min(context_length(read_config(folder, self.trust_remote_code)) for folder in self.folders.values())
+        configs = {folder: read_config(folder, self.trust_remote_code) for folder in self.folders.values()}
+        for folder, config in configs.items():
+            check_causal(folder, config, self.trust_remote_code, "eval")
+        context = min(map(context_length, configs.values()))
         length, texts = min(self.window_length, context), dict[str, Any]()
         if self.text:
             tokens = first_tokens(self.text, tokenizer, 2, self.windows * length)
@@ -85,9 +90,9 @@ class Comparison:
         if not (texts or chats):
             raise ValueError("give a text to score with --text, or a --reference that has a chat template")
         loaded = functools.partial(
-            load, device=self.device, dtype=torch.float32, trust_remote_code=self.trust_remote_code
+            load_adapted, device=self.device, dtype=torch.float32, trust_remote_code=self.trust_remote_code
         )
-        reference = None if self.reference is None else loaded(self.reference)
+        reference = None if self.reference is None else loaded(self.folders[self.reference], None)
         if chats:
             step = functools.partial(progress, "Sampling answers")
             texts[CHAT] = samples.sample(
@@ -95,7 +100,7 @@ class Comparison:
             )
 
         def scored(name: str) -> Scores:
-            model = loaded(name)
+            model = loaded(self.folders[name], self.adapter)
             found = {kind: evaluate(model, reference, parts, progress, own) for kind, (parts, own) in texts.items()}
             if not all(math.isfinite(value or 0) for each in found.values() for value in asdict(each).values()):
                 raise ValueError(f"{name!r} or its reference gives logits that are not finite on {self.text or 'chat'}")

@@ -39,7 +39,8 @@ def what_was_written(job: Job, written: Written) -> str:
     bits = 8 * sum(layer["bytes"] for layer in layers) / sum(layer["weights"] for layer in layers)
     notes = {name: layer["note"] for name, layer in written.layers.items() if layer["note"]}
     notes |= dict.fromkeys(
-        run.stream.opened.stored.unused, "not part of the language model, so left out, which the size above includes"
+        run.stream.opened.stored.unused,
+        "transformers has no use for it, so it is left out; the source's size includes it",
     )
     notes |= plan.ignored
     own = [format for name, format in written.formats.items() if name not in plan.uncalibrated]
@@ -65,7 +66,11 @@ def what_was_written(job: Job, written: Written) -> str:
 
 
 def _ends(plan: Plan) -> list[str]:
-    ends = [name for name, format in plan.formats.items() if format.looks_up or name in plan.uncalibrated]
+    ends = [
+        name
+        for name, format in plan.formats.items()
+        if format.looks_up or name in plan.uncalibrated - plan.tables.keys()
+    ]
     bits = {name: f"{8 * plan.formats[name].nbytes / plan.sizes[name]:.2f} bits" for name in ends}
     bits |= {plan.tied: f"{bits[plan.tied]}, stored once for the head too"} if plan.tied else {}
     return [_line("Embeddings, head", _by_reason(bits))] if bits else []

@@ -58,13 +58,27 @@ def _fingerprint(model: nn.Module) -> list[Any]:
     found: list[Any] = []
     for module in (modules := [model]):
         modules += filter(lambda child: child is not None, module._modules.values())  # type: ignore[arg-type]
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__ or module.training:
-            raise _DeclinedError(
-                "it is in training mode" if module.training else "it has hooks, which a graph would skip"
-            )
+        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+        # Trainers wrap the whole model's `forward`, for their loss and for autocast.
+        is_wrapped = "forward" in vars(module) and (module is not model or hasattr(model, "_hf_hook"))
+        if is_wrapped or any(getattr(hook, "__name__", None) not in _compat.HARMLESS_HOOKS for hook in hooks):
+            raise _DeclinedError("it has hooks, which a graph would skip")
         tensors = itertools.chain(module._parameters.values(), module._buffers.values())
         found += id(module), *[(t.data_ptr(), t.is_inference() or t._version) for t in tensors if t is not None]
     return found
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """A trainer leaves its model in training mode."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _padding(mask: Tensor | None, tokens: Tensor) -> Tensor:
@@ -100,7 +114,7 @@ class Decoder:
         """The model itself, with an engine that is up to date."""
         model = _unwrapped(self.model)
         on_gpu = model.device.type == "cuda"
-        with self._lock, torch.cuda.device(model.device if on_gpu else -1):
+        with self._lock, torch.cuda.device(model.device if on_gpu else -1), _evaluating(model):
             if torch.is_autocast_enabled(model.device.type):
                 raise _DeclinedError("autocast is on")
             # Which adapters are on is Python's state, and the engine and its graphs would keep it.

@@ -1,7 +1,7 @@
 """Text from a model: for calibration, and for people."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -61,17 +61,22 @@ def reply(
     temperature: float = 0,
     chat: bool = True,
     streamed: bool = False,
+    inputs: Mapping[str, Any] | None = None,
 ) -> str:
     """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens,
     whatever penalties, beams or banned words the model's settings have.
 
-    A `streamed` model loads its blocks in hooks, so `Decoder` would only decline it, with a warning.
+    A `streamed` model loads its blocks in hooks, so `Decoder` would only decline it, with a warning. `inputs` are
+    what a processor has made of the prompt.
     """
-    tokens = _prompt_tokens(tokenizer, well_formed("prompt", prompt), chat).to(model.device)
+    media = {name: value.to(model.device) for name, value in (inputs or {}).items() if name != "attention_mask"}
+    media = {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in media.items()}
+    tokens = media.pop("input_ids") if inputs else _prompt_tokens(tokenizer, well_formed("prompt", prompt), chat)
+    tokens = tokens.to(model.device)
     length, limit = tokens.shape[1], context_length(model.config)
     if not 0 < length < limit:
         raise ValueError(f"prompt must have between 1 and {limit - 1} tokens, got {length}")
-    check_tokens(model, tokens)
+    check_tokens(model, None if media else tokens)
     settings, options = model.generation_config, {"do_sample": True, "temperature": temperature}
     if temperature < _COLDEST:
         settings, options = GenerationConfig(**{key: getattr(settings, key) for key in _ENDINGS}), {"do_sample": False}
@@ -84,6 +89,7 @@ def reply(
             return_dict_in_generate=False,
             tokenizer=tokenizer,
             **options,
+            **media,
         )
     return str(tokenizer.decode(output[0, length:], skip_special_tokens=True))
 

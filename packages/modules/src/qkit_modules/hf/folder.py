@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from .. import _compat
 
 INDEX = "model.safetensors.index.json"
-ADAPTER = "adapter_config.json"
+ADAPTER, _GPTQ_SETTINGS = "adapter_config.json", "quantize_config.json"
 # Globs for what belongs with a model's weights. They ignore case, as people's spellings do.
 TOKENIZER_FILES = (
     *(
@@ -93,6 +93,7 @@ def settings_folder(path_or_id: str, trust_remote_code: bool, role: str = "token
     wanted = (
         "config.json",
         ADAPTER,
+        _GPTQ_SETTINGS,
         INDEX,
         *map(_in_any_case, (*TOKENIZER_FILES, *OTHER_FILES)),
         *["*.py"] * trust_remote_code,
@@ -124,12 +125,39 @@ def has_adapter(folder: Path) -> bool:
     return (folder / ADAPTER).exists()
 
 
-def refuse_adapter(folder: Path, verb: str) -> None:
-    if has_adapter(folder):
+def adapter_folder(path_or_id: str) -> Path:
+    folder = settings_folder(path_or_id, False, "adapter")
+    if not has_adapter(folder):
+        raise ValueError(f"adapter {path_or_id!r} must be a folder with an {ADAPTER}")
+    if not usable_path("adapter", path_or_id).exists():
+        _download("adapter", path_or_id, [ADAPTER_WEIGHTS], revision=folder.name)
+    return folder
+
+
+def tokenizer_folder(model: Path, adapter: Path | None, given: str | None, trust_remote_code: bool) -> Path:
+    """The one that is given, or else the adapter's if it has a tokenizer, since training may change the template."""
+    if given is not None:
+        return settings_folder(given, trust_remote_code)
+    return adapter if adapter and (adapter / "tokenizer_config.json").is_file() else model
+
+
+def refuse_adapter(folder: Path, verb: str, merged: Path | None = None) -> None:
+    """Unless it is the one that is to be `merged`."""
+    if has_adapter(folder) and not (merged and merged.samefile(folder)):
         raise ValueError(
-            f"{folder} holds an adapter, which is part of the model but which `qkit {verb}` cannot keep: merge it with "
-            f"PEFT's merge_and_unload() and save that to a new folder, or move {ADAPTER} away to {verb} the base model"
+            f"{folder} holds an adapter, which is part of the model but which `qkit {verb}` cannot keep: merge it by "
+            f"giving that folder as --adapter, or move {ADAPTER} away to {verb} the base model"
         )
+
+
+def _gptq_settings(folder: Path) -> dict[str, Any] | None:
+    """AutoGPTQ kept them in a file of their own."""
+    if not (folder / _GPTQ_SETTINGS).is_file():
+        return None
+    try:
+        return {"quant_method": "gptq", **json.loads((folder / _GPTQ_SETTINGS).read_bytes())}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{folder / _GPTQ_SETTINGS} must be a JSON object: {first_line(error)}") from error
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
@@ -141,6 +169,9 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
                 f"{folder} needs its own Python code to run: allow that with --trust-remote-code"
             ) from error
         raise ValueError(f"cannot read {folder / 'config.json'}: {first_line(error)}") from error
+    text = config.get_text_config(decoder=True)
+    if not is_quantized(config) and (found := vars(text).pop("quantization_config", None) or _gptq_settings(folder)):
+        config.quantization_config = found
     if not trust_remote_code:
         _compat.forget_hub_kernels(config)
     return config
@@ -185,6 +216,12 @@ def weight_files(folder: Path) -> list[Path]:
     if absent := [path for path in paths if not path.is_file()]:
         raise ValueError(f"{absent[0]} is missing, though {INDEX} names it")
     return paths
+
+
+def quant_method(config: Any) -> str | None:
+    """None for a dense model, and for QTIP's."""
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    return None if method is None else str(method)
 
 
 def is_quantized(config: Any) -> bool:

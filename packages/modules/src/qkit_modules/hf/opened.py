@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import _compat
 from ..layers import PackedModule, mismatch
 from .stored import Stored, tied_names
-from .tensor_files import TensorFiles
+from .tensor_files import LazyTensors
 
 
 class Opened:
@@ -83,12 +83,18 @@ class Opened:
 
     def read(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """The stored tensors, checked, in memory of their own. A tied one comes once."""
-        is_mapped = not isinstance(self.stored.tensors, TensorFiles)
+        is_mapped = not isinstance(self.stored.tensors, LazyTensors)
         for batch in self.stored.batches(dict.fromkeys(self.sources[name] for name in names)):
             for name in list(batch):
                 tensor = batch.pop(name).to(device, self.dtypes[name], copy=is_mapped).contiguous()
                 self.check(name, tensor)
                 yield name, tensor
+
+    def part(self, owner: str, part: str) -> dict[str, Tensor]:
+        """The format's tensors for that part of a packed module."""
+        names = {key: f"{owner}.{held}" for key, held in self.model.get_submodule(owner).parts[part].attributes.items()}
+        found = dict(self.read(names.values(), torch.device("cpu")))
+        return {key: found[name] for key, name in names.items()}
 
     def check_all(self) -> None:
         """Reads every tensor, and keeps none."""

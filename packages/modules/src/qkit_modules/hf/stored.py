@@ -1,8 +1,9 @@
 """A folder's tensors under the names that a model gives them, read a few at a time."""
 
 import copy
+import itertools
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from .tensor_files import TensorFiles
+from .experts import is_experts, stack_names
+from .tensor_files import LazyTensors
 
 _BATCH_BYTES = 128 << 20
+_OF_AN_EXPERT = re.compile(r"(.+)\.\d+\.down_proj\.weight")
 _OF_QUANTIZERS = re.compile(
     r"(^|\.)(weight_\w*scale\w*|\w+_scale_inv|qweight|qzeros|weight_packed|SCB|absmax|trellis|tlut)$"
 )
@@ -42,7 +45,7 @@ def check_not_quantized(shapes: Mapping[str, Tensor], known: Container[str] = ()
             )
 
 
-class Stored:
+class Stored(LazyTensors):
     """Applies transformers' renamings and conversions, such as the stacking of experts, without loading the model.
 
     Attributes:
@@ -50,10 +53,15 @@ class Stored:
         unused: The stored keys that the model has no use for.
     """
 
-    def __init__(self, model: Any, tensors: Mapping[str, Tensor], converts: bool = True) -> None:
+    def __init__(
+        self, model: Any, tensors: Mapping[str, Tensor], converts: bool = True, rules: Sequence[Any] = ()
+    ) -> None:
+        """Unless it `converts`, only the given `rules` apply."""
         self.model, self.tensors, self.unused = model, tensors, list[str]()
-        self.rules = get_model_conversion_mapping(model) if converts else []
+        self.rules = get_model_conversion_mapping(model) if converts else rules
         self.converters = {key: r for r in self.rules if isinstance(r, WeightConverter) for key in r.source_patterns}
+        self._renamings = [rule for rule in self.rules if isinstance(rule, WeightRenaming)]
+        self._conversions = [rule for rule in self.rules if isinstance(rule, WeightConverter)]
         self.sources: dict[str, list[tuple[str, str | None]]] = {}  # by the first name that they make
         self.state = model.state_dict()
         for key in sorted(tensors, key=dot_natural_key):
@@ -63,7 +71,7 @@ class Stored:
             else:
                 self.unused.append(key)
         empty = (
-            tensors.shapes if isinstance(tensors, TensorFiles) else {key: t.to("meta") for key, t in tensors.items()}
+            tensors.shapes if isinstance(tensors, LazyTensors) else {key: t.to("meta") for key, t in tensors.items()}
         )
         made = {first: self._converted(first, empty) for first in self.sources}
         self.shapes = {name: tensor for each in made.values() for name, tensor in each.items()}
@@ -71,11 +79,21 @@ class Stored:
 
     def renamed(self, key: str) -> tuple[str, str | None]:
         """The model's name for a stored key, and the pattern of the conversion that it needs, if any."""
-        renamings = [rule for rule in self.rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in self.rules if isinstance(rule, WeightConverter)]
         prefix = self.model.base_model_prefix if self.rules or not self.model.can_generate() else None
-        name, pattern = rename_source_key(key, renamings, converters, prefix, self.state)
+        name, pattern = rename_source_key(key, self._renamings, self._conversions, prefix, self.state)
         return (key, None) if name not in self.state and key in self.state else (name, pattern)
+
+    def unstacked(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Quantizers store experts one by one, also for models whose dense files never do, such as Llama 4.
+
+        For each such stack: the key that it would have, the model's name for it, and its matrices' keys in order.
+        """
+        for owner in dict.fromkeys(found[1] for found in map(_OF_AN_EXPERT.fullmatch, self.unused) if found):
+            name = self.renamed(f"{owner}.down_proj")[0].rpartition(".")[0]
+            module = self.model.get_submodule(name) if f"{name}.down_proj" in self.state else None
+            for part in stack_names(module) if is_experts(module) and getattr(module, "is_concatenated", True) else ():
+                each = itertools.product(range(len(self.state[f"{name}.{part}"])), part.split("_")[:-1])
+                yield f"{owner}.{part}", f"{name}.{part}", [f"{owner}.{i}.{kind}_proj.weight" for i, kind in each]
 
     def _converted(self, first: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         key, pattern = self.sources[first][0]
@@ -91,11 +109,14 @@ class Stored:
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """In their stored dtype. Unless `tensors` is a `TensorFiles`, they may be mapped from the files."""
+        """In their stored dtype. Unless `tensors` are `LazyTensors`, they may be mapped from the files."""
         names, made = list(names), dict[str, Tensor]()
         for first in dict.fromkeys(self.firsts[name] for name in names):
             made |= self._converted(first, self.tensors)
         return {name: made[name] for name in names}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.read([name])[name]
 
     def batches(self, names: Iterable[str]) -> Iterator[dict[str, Tensor]]:
         batch, size = list[str](), 0

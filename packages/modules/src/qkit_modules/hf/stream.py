@@ -14,14 +14,16 @@ from .. import _compat
 from .opened import Opened
 
 
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    room, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")  # a container's
+    return min(room, int(text)) if limit.is_file() and (text := limit.read_text().strip()).isdigit() else room
+
+
 def fits(size: int, device: torch.device) -> bool:
     """Whether weights of this many bytes leave the device room to work."""
-    if device.type == "cuda":
-        return size < 0.7 * torch.cuda.mem_get_info(device)[0]
-    room, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")  # a container's
-    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-        room = min(room, int(text))
-    return size < 0.7 * room
+    return size < 0.7 * free_bytes(device)
 
 
 def _listed(module: nn.Module) -> Iterator[nn.Module]:
@@ -48,6 +50,7 @@ class Stream:
         self.tensors: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         self.size = sum(tensor.nbytes for tensor in {id(t): t for t in self.tensors.values()}.values())
         self.names = {block: [*block.state_dict(prefix=f"{names[block]}.")] for block in _listed(self.model)}
+        self.blocks = {module: block for block in self.names for module in block.modules()}
         for name, tensor in self.tensors.items():
             if tensor.is_meta:
                 absent = self._absent(tensor, opened.dtypes[name])
@@ -69,8 +72,9 @@ class Stream:
         for name, tensor in self.opened.read(names, self.device):
             self.tensors[name].data = tensor
 
-    def load(self, block: nn.Module) -> None:
-        if block in self.names and block not in self.loaded:
+    def load(self, module: nn.Module) -> None:
+        """The block that it is, or lies in."""
+        if (block := self.blocks.get(module)) is not None and block not in self.loaded:
             with _compat.part(_compat.WITHOUT_FUNCTION_MODES)():  # or a trial run would blame the model for this
                 if not self.hold:
                     self.release()

@@ -1,15 +1,20 @@
 """Finds a model's decoder blocks, its linear layers and its embeddings."""
 
 import contextlib
+import inspect
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..layers import PackedModule
+
 
 def is_linear(module: object) -> bool:
-    return isinstance(module, nn.Linear | Conv1D)
+    """Whether it is a dense linear layer."""
+    return isinstance(module, nn.Linear | Conv1D) and not isinstance(module, PackedModule)
 
 
 def dense_weight(layer: Any) -> Tensor:
@@ -21,6 +26,14 @@ def multiplier_of(table: Any) -> Tensor:
     """What an embedding multiplies its rows by, as Gemma's does; float32 [1]."""
     scale = getattr(table, "scalar_embed_scale", getattr(table, "embed_scale", 1))
     return torch.as_tensor(scale, dtype=torch.float32, device=table.weight.device).reshape(1)
+
+
+def reads_weight_in_code(model: Any, name: str) -> bool:
+    """Whether a module round this layer names its weight, if only to ask its dtype. A tower cannot be run to see."""
+    path = name.split(".")
+    holders = {type(model.get_submodule(".".join(path[:depth]))) for depth in range(len(path))}
+    methods = (f for kind in holders for key, f in vars(kind).items() if inspect.isfunction(f) and "init" not in key)
+    return any(re.search(rf"\b{path[-1]}\]?\.weight", inspect.getsource(method)) for method in methods)
 
 
 def is_causal(model: Any) -> bool:

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from ..formats import QuantizedWeight, WeightFormat
 from ..layers import PackedModule, QuantizedEmbedding, TiedHead, attribute, linear_for
-from .experts import dense_stack, is_experts, is_packable, packed_experts, stack_names
+from .experts import dense_stack, packed_experts, stack_names
 from .structure import dense_weight, is_linear, multiplier_of
 
 
@@ -18,7 +18,7 @@ def owner_of(modules: Mapping[str, Any], name: str) -> tuple[str, str]:
     if is_linear(modules.get(name)) or isinstance(modules.get(name), nn.Embedding):
         return name, ""
     parent, _, stack = name.rpartition(".")
-    if is_experts(module := modules.get(parent)) and is_packable(module) and stack in stack_names(module):
+    if stack in stack_names(modules.get(parent)):
         return parent, stack
     raise ValueError(f"{name} is not a linear layer or an embedding of this model, nor a stack of its experts")
 
@@ -64,8 +64,8 @@ def swap_in(model: Any, packed: Mapping[str, QuantizedWeight], tied_head: bool =
         name = next(name for name, module in modules.items() if module is head)
         model.set_submodule(name, TiedHead(table, head.bias))
     for owner, parts in stacks.items():
-        if len(parts) != 2:
-            raise ValueError(f"{owner} must have both its stacks packed, got only {next(iter(parts))}")
+        if len(parts) != len(stack_names(modules[owner])):
+            raise ValueError(f"{owner} must have all its stacks packed, got only {' and '.join(parts)}")
         model.set_submodule(owner, packed_experts(modules[owner], parts))
 
 
@@ -91,7 +91,7 @@ def swap_in_empty(model: Any, formats: Mapping[str, WeightFormat], tied_head: bo
         owner, part = owner_of(modules, name)
         if part and not format.stacks:
             raise ValueError(f"{name} is a stack of experts, which format {format.name!r} cannot hold")
-        tensors = format.stored_stack(len(modules[owner].down_proj)) if part else format.stored()
+        tensors = format.stored_stack(len(dense_stack(modules[owner], part))) if part else format.stored()
         packed[name] = QuantizedWeight(format, tensors, 0.0)
     swap_in(model, packed, tied_head)
 

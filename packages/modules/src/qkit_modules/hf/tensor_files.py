@@ -26,7 +26,7 @@ CHECKSUMS, _DIGITS = "qkit_checksums_v1", 16
 KINDS = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL",
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8",
-    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.float8_e8m0fnu: "F8_E8M0",
 }  # fmt: skip
 
 
@@ -45,12 +45,27 @@ class DamagedError(ValueError):
     """A file does not hold what was written to it, or what it held before."""
 
 
-class TensorFiles(Mapping[str, Tensor]):
-    """Each lookup reads one tensor into memory of its own. It is held to its checksum, and to any earlier read of it.
+class LazyTensors(Mapping[str, Tensor]):
+    """Each lookup makes one tensor, in memory of its own.
 
     Attributes:
         shapes: Every tensor, on the meta device.
     """
+
+    shapes: dict[str, Tensor]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+
+class TensorFiles(LazyTensors):
+    """A tensor that is read is held to its checksum, and to any earlier read of it."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths, self.shapes = paths, dict[str, Tensor]()
@@ -83,15 +98,6 @@ class TensorFiles(Mapping[str, Tensor]):
     @property
     def has_checksums(self) -> bool:
         return len(self._listed) == len(self.paths)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
 
     def __getitem__(self, name: str) -> Tensor:
         (path, start), tensor = self._places[name], torch.empty_like(self.shapes[name], device="cpu")

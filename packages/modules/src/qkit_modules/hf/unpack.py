@@ -12,6 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from .. import _compat
 from ..layers import PackedModule, QuantizedEmbedding, TiedHead, attribute
+from ..layers.stacks import DecodedOnUse
+from .experts import as_parameter, parameter_name
 from .swap import own_config, set_tied
 
 
@@ -22,12 +24,12 @@ def _empty_twins(model: Any) -> dict[str, nn.Module]:
 
 
 def _fill(twin: Any, part: str, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, trains: bool) -> None:
-    weight = weight.mT if isinstance(twin, Conv1D) or (part and twin.is_transposed) else weight
+    weight = as_parameter(twin, part, weight) if part else weight.mT if isinstance(twin, Conv1D) else weight
     for key, tensor in {"weight": weight, "bias": bias}.items():
         if tensor is not None:
             setattr(
                 twin,
-                attribute(part, key),
+                attribute(parameter_name(part), key),
                 nn.Parameter(tensor.detach().to(dtype).contiguous(), trains or tensor.requires_grad),
             )
 
@@ -63,7 +65,12 @@ def decode_modules(model: Any, wanted: Collection[nn.Module], dtype: torch.dtype
         with align_module_device(module):
             for part, (format, _) in module.parts.items():
                 weight, bias = format.dequantize(module.tensors(part)), getattr(module, attribute(part, "bias"))
+                for term in getattr(module, "added", ()):
+                    weight = weight.baddbmm(term.up.float(), term.down.float()) if term.part == part else weight
                 _fill(twin, part, weight, bias, dtype, trains)
+            twin._modules.update(module._modules)
+            if isinstance(module, DecodedOnUse):  # which keeps the other parameters that it had
+                twin._parameters.update({key: p for key, p in module._parameters.items() if key in twin._parameters})
             if isinstance(module, TiedHead):
                 twin.weight, twin.bias = twins[names[module.table]].weight, module.bias
             elif isinstance(module, QuantizedEmbedding):

@@ -1,7 +1,8 @@
 """Mixture-of-experts layers."""
 
-from collections.abc import Callable, Sequence
-from typing import Self
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from qkit_routing import GatherIndx, RoutingData, ScatterIndx, combine, routing, routing_from_topk, select_experts
@@ -14,6 +15,18 @@ from .packed import PackedModule, attribute, autocast
 Activation = Callable[[Tensor], Tensor]
 
 
+class LowRank(NamedTuple):
+    """What an adapter adds to one part: for each expert, `up` [out, rank] times `down` [rank, in]."""
+
+    part: str
+    down: Tensor
+    up: Tensor
+
+
+def _dense_product(x: Tensor, stack: Tensor, rows: Rows) -> Tensor:
+    return DenseFormat(*stack.shape[1:]).grouped_matmul(x, {"weight": stack.to(x.dtype).contiguous()}, None, rows)
+
+
 class Experts(PackedModule):
     """Stacked two-layer experts: `down(activation(up(x)))`. Its `forward` is that of transformers' experts.
 
@@ -22,6 +35,10 @@ class Experts(PackedModule):
         activation: A `Gate`, which a kernel may fuse, or any function from up's outputs to down's inputs.
         up_bias, down_bias: [experts, out_features], or None.
     """
+
+    # Whether the dense stacks that these stand for are [experts, in, out], and whether their module says so.
+    was_transposed = is_transposed = False
+    added: Sequence[LowRank] = ()
 
     def __init__(
         self,
@@ -81,8 +98,24 @@ class Experts(PackedModule):
         rows = Rows(data.expt_hist, gather.src_indx, data.n_expts_act)
         return combine(self._products(autocast(x), rows), data, scatter)
 
+    @contextlib.contextmanager
+    def adding(self, terms: Sequence[LowRank]) -> Iterator[None]:
+        before, self.added = self.added, (*self.added, *terms)
+        try:
+            yield
+        finally:
+            self.added = before
+
+    def _adapted(self, part: str, x: Tensor, rows: Rows) -> Tensor:
+        y = self.parts[part].format.grouped_matmul(x, self.tensors(part), self._bias(part), rows)
+        for _, down, up in (term for term in self.added if term.part == part):
+            y = y + _dense_product(_dense_product(x, down, rows), up, Rows(rows.counts))
+        return y
+
     def _products(self, x: Tensor, rows: Rows) -> Tensor:
         """Each row through its expert."""
+        if self.added:
+            return self._adapted("down_proj", self.activation(self._adapted(self.up_name, x, rows)), Rows(rows.counts))
         up, down = self.parts.values()
         operands = x, self.tensors(self.up_name), self._bias(self.up_name), rows
         last = self.tensors("down_proj"), self._bias("down_proj"), Rows(rows.counts)

@@ -44,7 +44,7 @@ class PackedModule(nn.Module):
     """Holds one or more packed weights. Float tensors that can train become parameters of its own, the rest buffers."""
 
     def __init__(self) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # a subclass may also be an nn.Linear, which would make a dense weight
         self.parts: dict[str, Part] = {}
 
     def _hold(

@@ -14,25 +14,19 @@ from ..formats.int8 import Int8Format
 from ..formats.mxfp4 import MXFP4Format
 from .bitsandbytes_keys import read_4bit, read_int8, write_layer
 from .linear import QuantizedLinear
-from .packed import autocast
+from .packed import PackedModule, autocast
 
 Device = torch.device | str | None
 
 
-class _RoundedLinear(QuantizedLinear):
+class Rounding(PackedModule):
+    """Holds one weight, and quantizes a dense one that it loads."""
+
     # Whether `state_dict` has bitsandbytes' keys. In a transformers model it cannot: they name no attribute.
     bnb_keys = False
 
-    def _start(self, format: WeightFormat, bias: bool, device: Device) -> None:
-        dense = nn.Linear(format.shape[1], format.shape[0], bias, device)
-        tensors = format.stored() if dense.weight.is_meta else format.quantize(dense.weight, None).tensors
-        QuantizedLinear.__init__(self, format, tensors, dense.bias)
-
-    @classmethod
-    def from_packed(cls, format: WeightFormat, tensors: Mapping[str, Tensor], bias: Tensor | None = None) -> Self:
-        layer = cls.__new__(cls)
-        QuantizedLinear.__init__(layer, format, tensors, bias)
-        return layer
+    format: WeightFormat
+    weight: Tensor
 
     def _exported(self) -> dict[str, Tensor]:
         return write_layer(self.format, self.tensors())
@@ -69,6 +63,19 @@ class _RoundedLinear(QuantizedLinear):
         super()._load_from_state_dict({prefix + key: tensor for key, tensor in entries.items()}, prefix, *rest)
 
 
+class _RoundedLinear(Rounding, QuantizedLinear):
+    def _start(self, format: WeightFormat, bias: bool, device: Device) -> None:
+        dense = nn.Linear(format.shape[1], format.shape[0], bias, device)
+        tensors = format.stored() if dense.weight.is_meta else format.quantize(dense.weight, None).tensors
+        QuantizedLinear.__init__(self, format, tensors, dense.bias)
+
+    @classmethod
+    def from_packed(cls, format: WeightFormat, tensors: Mapping[str, Tensor], bias: Tensor | None = None) -> Self:
+        layer = cls.__new__(cls)
+        QuantizedLinear.__init__(layer, format, tensors, bias)
+        return layer
+
+
 class MXFP4Linear(_RoundedLinear):
     """A linear layer in MXFP4, at 4.25 bits a weight."""
 
@@ -78,7 +85,13 @@ class MXFP4Linear(_RoundedLinear):
         self._start(MXFP4Format(out_features, in_features), bias, device)
 
 
-class Linear4bit(_RoundedLinear):
+def four_bit_kind(quant_type: str) -> type[FourBitFormat]:
+    if quant_type not in ("nf4", "fp4"):
+        raise ValueError(f"quant_type must be 'nf4' or 'fp4', got {quant_type!r}")
+    return NF4Format if quant_type == "nf4" else FP4Format
+
+
+class Linear4bit(_RoundedLinear, nn.Linear):
     """bitsandbytes' layer in NF4 or FP4, with its arguments and the keys of its state dict.
 
     Args:
@@ -89,8 +102,10 @@ class Linear4bit(_RoundedLinear):
 
     serves = FourBitFormat
     format: FourBitFormat
+    bias: Any
     compute_dtype: torch.dtype | None = None
     quant_storage = torch.uint8
+    _is_hf_initialized = True  # transformers would fill the weight of any other nn.Linear with random numbers
 
     def __init__(
         self,
@@ -103,19 +118,20 @@ class Linear4bit(_RoundedLinear):
         quant_storage: torch.dtype = torch.uint8,
         device: Device = None,
     ) -> None:
-        if quant_type not in ("nf4", "fp4"):
-            raise ValueError(f"quant_type must be 'nf4' or 'fp4', got {quant_type!r}")
+        kind = four_bit_kind(quant_type)
         if compute_dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
             raise ValueError(f"compute_dtype must be None, float32, float16 or bfloat16, got {compute_dtype}")
         if (size := (input_features * output_features + 1) // 2) % quant_storage.itemsize:
             raise ValueError(f"quant_storage must divide the weight's {size} bytes, got {quant_storage}")
-        kind = NF4Format if quant_type == "nf4" else FP4Format
         self._start(kind(output_features, input_features, nested=bool(compress_statistics)), bias, device)
         self.compute_dtype, self.quant_storage, self.bnb_keys = compute_dtype, quant_storage, True
 
     @property
     def is_plain(self) -> bool:
-        return type(self) is Linear4bit and self.compute_dtype is None
+        return type(self) in (Linear4bit, LinearNF4, LinearFP4) and self.compute_dtype is None
+
+    def reset_parameters(self) -> None:
+        self.load_state_dict(nn.Linear(self.in_features, self.out_features, self.bias is not None).state_dict())
 
     def _product(self, x: Tensor) -> Tensor:
         if self.compute_dtype in (None, x.dtype):
@@ -129,17 +145,49 @@ class Linear4bit(_RoundedLinear):
         return read_4bit(type(self.format), entries)
 
 
+class LinearNF4(Linear4bit):
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        settings = compute_dtype, compress_statistics, "nf4", quant_storage, device
+        super().__init__(input_features, output_features, bias, *settings)
+
+
+class LinearFP4(Linear4bit):
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        settings = compute_dtype, compress_statistics, "fp4", quant_storage, device
+        super().__init__(input_features, output_features, bias, *settings)
+
+
 class Linear8bitLt(_RoundedLinear):
     """bitsandbytes' LLM.int8 layer, with its arguments and the keys of its state dict.
 
     Args:
         has_fp16_weights: Keep a float weight that trains, and quantize it on every call. This saves no memory.
         threshold: Input columns with a magnitude of this or more are multiplied in floating point; 0 for none.
+        index: It is only kept, as in bitsandbytes.
     """
 
     serves = Int8Format
     format: Int8Format
     has_fp16_weights = False
+    index: int | None = None
     state = SimpleNamespace()  # accelerate knows this class by its name, and clears bitsandbytes' caches here
 
     def __init__(
@@ -150,9 +198,10 @@ class Linear8bitLt(_RoundedLinear):
         has_fp16_weights: bool = True,
         threshold: float = 0.0,
         device: Device = None,
+        index: int | None = None,
     ) -> None:
         self._start(Int8Format(output_features, input_features, threshold), bias, device)
-        self.has_fp16_weights, self.bnb_keys = has_fp16_weights, not has_fp16_weights
+        self.has_fp16_weights, self.bnb_keys, self.index = has_fp16_weights, not has_fp16_weights, index
         if has_fp16_weights:
             del self.weight, self.SCB, self.parts[""]
             self.weight = nn.Linear(input_features, output_features, False, device).weight

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..checkpoints.loading import default_dtype, open_model
+from ..checkpoints.loading import default_dtype, dense_config, open_model
 from ..generation import samples
 from ..generation.sampling import context_length
+from ..hf.classes import built
 from ..hf.experts import is_experts
 from ..hf.folder import checked_device, is_quantized, read_config, settings_folder
 from ..hf.headers import Headers
@@ -23,6 +24,7 @@ from .job import Job, recipe_of
 from .plan import Plan, plan_model
 from .recipe import Recipe
 from .size import parse_size, planned_size, room_within, size_range
+from .source import check_source
 
 _USUAL_CONTEXT = 8192
 _LIBRARIES = 0.9e9  # bytes that Python, torch and transformers take
@@ -98,12 +100,16 @@ def estimate(job: Job, context: int | None) -> Estimate:
     device, folder = checked_device(job.device), settings_folder(job.model, job.trust_remote_code, "model")
     recipe, config = recipe_of(job, device), read_config(folder, job.trust_remote_code)
     calibration.check_budget(job.calibration_tokens, sampled=job.calibration is None)
-    if is_quantized(config):
-        raise ValueError(f"model {job.model!r} is already quantized: start from the original")
+    check_source(job.model, folder, config, job.trust_remote_code, job.adapter is not None)
     context = min(_USUAL_CONTEXT, context_length(config)) if context is None else context
     if not 0 < context <= context_length(config):
         raise ValueError(f"context must be from 1 to the model's {context_length(config)} tokens, got {context}")
     headers = Headers(job.model, folder)
+    source = sum(tensor.nbytes for tensor in headers.shapes.values())
+    if is_quantized(config):  # decoded, it has the tensors that its config describes
+        with torch.device("meta"):
+            dense = built(config := dense_config(config), config.dtype or torch.bfloat16, job.trust_remote_code)
+        headers.shapes = {name: p.data for name, p in dense.named_parameters()} | dict(dense.named_buffers())
     opened = open_model(folder, config, default_dtype(device), job.trust_remote_code, headers)
     model, plan = opened.model, plan_model(opened.model, recipe, job.size is not None, runs=False)
     if job.size is None:
@@ -136,5 +142,4 @@ def estimate(job: Job, context: int | None) -> Estimate:
         whole + 2 * 72 * (_cache_bytes(model, min(samples.LENGTH, context_length(config))) or 0) if sampled else 0
     )
     memory = math.ceil(_LIBRARIES + max(streamed + holds, sampling))
-    source = sum(tensor.nbytes for tensor in headers.shapes.values())
     return Estimate(recipe, plan, source, size, context, _cache_bytes(model, context), memory, 2 * size, seconds)

@@ -14,6 +14,7 @@ from ..checkpoints import destination, writing
 from ..checkpoints.card import CARD, WITH_QKIT, with_card
 from ..checkpoints.description import describe
 from ..checkpoints.loading import default_dtype, load_model, open_model
+from ..checkpoints.names import KEYS
 from ..evaluation.perplexity import Evaluation, evaluate
 from ..formats import WeightFormat, format_named
 from ..generation.sampling import context_length, reply
@@ -65,6 +66,7 @@ class Job:
     head_bits: int | None = None
     size: str | None = None
     mix: bool = True
+    adapter: str | None = None
 
     @property
     def command(self) -> str:
@@ -73,7 +75,9 @@ class Job:
         for field in fields(self)[2:]:
             if (value := getattr(self, field.name)) != field.default and field.name != "overwrite":
                 option = f"--{'no-' * (value is False)}{field.name.replace('_', '-')}"
-                is_path = isinstance(value, Path) or (field.name == "tokenizer" and Path(value).expanduser().exists())
+                is_path = isinstance(value, Path) or (
+                    field.name in ("tokenizer", "adapter") and Path(value).expanduser().exists()
+                )
                 for each in value if isinstance(value, tuple) else [Path(value).name if is_path else value]:
                     words += (
                         [option]
@@ -170,12 +174,12 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
     size = None if job.size is None else parse_size(job.size)
     calibration.check_budget(job.calibration_tokens, sampled=job.calibration is None)
     destination.check_destination(folder, job.overwrite)
-    source = Source(job.model, job.tokenizer, job.trust_remote_code)
+    source = Source(job.model, job.tokenizer, job.trust_remote_code, job.adapter)
     destination.check_apart(folder, [*source.paths, job.calibration, job.recipe])
 
     # The model is built with no weights, and the stream brings them a block at a time.
     stored_dtype, context = source.config.dtype, context_length(source.config)
-    opened = open_model(source.folder, source.config, default_dtype(device), job.trust_remote_code, source.weights)
+    opened, keys = source.opened(default_dtype(device))
     if size is not None:  # before the trial run, which reads every weight
         room_within(size, opened, plan_model(opened.model, recipe, sized=True, runs=False))
     stream = Stream(opened, device)
@@ -225,7 +229,7 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
             writing.write_settings(draft, model, files, describe(formats, plan.tied is not None))
             source.check_unchanged()
 
-        destination.save(folder, work.folder, write, {"layers": layers, "dense": plan.dense}, job.overwrite)
+        destination.save(folder, work.folder, write, {"layers": layers, "dense": plan.dense, KEYS: keys}, job.overwrite)
     return Written(folder, source, run, formats, layers, tokens)
 
 

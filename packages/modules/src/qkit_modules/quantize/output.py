@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..formats import WeightFormat
+from ..hf.experts import parameter_name
 from ..hf.opened import Opened
 from ..hf.swap import state_of
 from ..hf.tensor_files import write_weights
@@ -19,8 +20,9 @@ def dense_names(opened: Opened, plan: Plan, replaced: Container[str]) -> dict[st
     """For each of the source's tensors that is kept, its name. A tied one has the first name that still holds it."""
     head, names = opened.model.get_output_embeddings(), dict[str, str]()
     gone = [f"{name}.weight" for name, module in opened.model.named_modules() if module is head and plan.tied]
+    left_out = {*gone, *map(parameter_name, plan.formats)}
     for name, source in opened.sources.items():
-        if name not in replaced and name not in gone:
+        if name not in replaced and name not in left_out:
             names.setdefault(source, name)
     return names
 

@@ -17,8 +17,16 @@ from transformers.pytorch_utils import Conv1D
 
 from ..formats import WeightFormat
 from ..generation.sampling import continue_tokens
-from ..hf.experts import dense_stack, is_experts, is_packable, stack_names
-from ..hf.structure import decoder_blocks, dense_weight, is_causal, is_linear, multiplier_of, run_briefly
+from ..hf.experts import dense_stack, parameter_name, stack_names
+from ..hf.structure import (
+    decoder_blocks,
+    dense_weight,
+    is_causal,
+    is_linear,
+    multiplier_of,
+    reads_weight_in_code,
+    run_briefly,
+)
 from .ends import BY_RECIPE, TOO_SMALL, End, Packing, plan_ends
 from .recipe import Choice, Recipe
 
@@ -119,7 +127,7 @@ class Plan:
         formats: By the name of each linear layer or stack of experts.
         dense: By the name of each matrix that stays as it is, the reason.
         blocks: The decoder blocks, and the output head if it is quantized.
-        tables: The embeddings that are packed by themselves.
+        tables: What is packed by itself: embeddings, and layers outside the blocks, such as a vision tower's.
         tied: The name of the embeddings that are packed as the head too, if they are.
         uncalibrated: Ends that need no calibration of their own, but use the layers' if those have one.
         inputs: For a linear layer, the first of those that read the same tensor.
@@ -158,9 +166,7 @@ def empty_tensors(format: WeightFormat, weights: int) -> dict[str, Tensor]:
 
 
 def _plan_experts(owner: str, module: Any, recipe: Recipe) -> dict[str, WeightFormat] | str:
-    """The formats of both its stacks, or why it stays dense."""
-    if not is_packable(module):
-        return "these experts do more than two products and an activation"
+    """The formats of all its stacks, or why it stays dense."""
     formats = {}
     for name in stack_names(module):
         stack = dense_stack(module, name)
@@ -194,22 +200,25 @@ def plan_model(model: Any, recipe: Recipe, sized: bool = False, runs: bool = Tru
     inside = {module for block in blocks for module in block.modules()}
     layers = {name: m for name, m in model.named_modules() if is_linear(m) and (m in inside or m is head)}
     tables = _tables(model, inside)
+    others = [name for name, module in layers.items() if module is not head]
+    outside = ((name, m) for name, m in model.named_modules() if is_linear(m) and name not in layers)
+    asked = {name: module for name, module in outside if recipe.singles_out(name, others)}
+    read_in_code = {module for name, module in asked.items() if reads_weight_in_code(model, name)}
     trial = _trial_run(model, [*layers.values(), *tables.values()]) if runs else _Trial([])
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    routers, is_tied = _routers(inside), isinstance(head, nn.Linear) and head.weight is table.weight
+    routers, is_tied = _routers(inside), is_linear(head) and head.weight is table.weight
 
     def objection(module: Any, parameter: Tensor) -> str | None:
         is_table = module in tables.values()
-        if module not in inside and module is not head and not is_table:
-            return "outside the decoder blocks"
+        if module not in inside and module is not head and not is_table and module not in asked.values():
+            return "outside the decoder blocks, where only a linear layer that a pattern names is packed"
         if not (is_linear(module) or is_table) or parameter is not module.weight:
-            is_stack = any(parameter is stack for stack in _stacks(module))
-            return "experts outside transformers' experts interface" if is_stack else "not the weight of a linear layer"
+            return "not the weight of a linear layer"
         if uses[id(parameter)] > 1 + (is_tied and module is table) and module is not head:
             return "its weight is shared with another layer"
         if module in routers:
             return "it routes tokens to experts"
-        if id(parameter) in trial.touched:
+        if id(parameter) in trial.touched or module in read_in_code:
             return "the model reads its weight directly"
         if not trial.is_plain.get(module, type(module) in (nn.Linear, Conv1D) or not runs):
             return f"it does more than a {'lookup' if is_table else 'matrix product'}"
@@ -219,12 +228,12 @@ def plan_model(model: Any, recipe: Recipe, sized: bool = False, runs: bool = Tru
         module: End(name, (*dense_weight(module).shape,), objection(module, module.weight))
         for name, module in (tables | {name: m for name, m in layers.items() if m is head}).items()
     }
-    tied_to, others = ends.get(table) if is_tied else None, [name for name, m in layers.items() if m is not head]
+    tied_to = ends.get(table) if is_tied else None
     packings = plan_ends(recipe, [ends[module] for module in tables.values()], ends.get(head), tied_to, others)
     plan = Plan({}, {}, blocks, trial.inputs)
 
     def decision(owner: str, module: Any, parameter: Tensor) -> dict[str, WeightFormat] | str:
-        if is_experts(module) and module in inside:
+        if module in inside and stack_names(module):
             return _plan_experts(owner, module, recipe)
         if owner in packings and parameter is module.weight:
             return {owner: packing.format} if isinstance(packing := packings[owner], Packing) else packing or {}
@@ -240,21 +249,24 @@ def plan_model(model: Any, recipe: Recipe, sized: bool = False, runs: bool = Tru
     for name, parameter in model.named_parameters(remove_duplicate=False):
         is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not name.endswith("bias")
         if is_matrix or name.removesuffix(".weight") in layers:
-            owner = name.rpartition(".")[0]
-            if isinstance(decided := decision(owner, model.get_submodule(owner), parameter), str):
+            module = model.get_submodule(owner := name.rpartition(".")[0])
+            if isinstance(decided := decision(owner, module, parameter), str):
                 plan.dense[name.removesuffix(".weight")] = decided
             elif decided:
                 plan.formats.update(decided)
-                plan.sizes[name.removesuffix(".weight")] = parameter.numel()
+                for key in decided:
+                    part = key.removeprefix(f"{owner}.")
+                    plan.sizes[key] = (parameter if key == owner else dense_stack(module, part)).numel()
     own = {name: each for name, each in packings.items() if isinstance(each, Packing) and not each.by_rule}
-    for name in plan.formats:
+    blind = {name for name in plan.formats if name in asked or parameter_name(name) != name}  # no text measures them
+    for name in [name for name in plan.formats if name not in blind]:
         if choice := (own[name].choice if sized else None) if name in own else recipe.choice_for(name, sized):
             plan.choices[name] = choice
     if plan.formats.keys() - own.keys() or not is_causal(model):
-        plan.uncalibrated.update(own)
+        plan.uncalibrated.update(own, asked.keys() & blind)
     sharing = [name for name, packing in packings.items() if packing is None]
     plan.tied = tied_to.name if tied_to and sharing else None
-    plan.tables.update({name: m for name, m in tables.items() if name in plan.formats and name != plan.tied})
+    plan.tables.update({name: m for name, m in (tables | asked).items() if name in plan.formats and name != plan.tied})
     plan.blocks.extend([head] if sharing or (head in ends and ends[head].name in plan.formats) else [])
     _check(model, plan, recipe, [*plan.formats, *sharing])
     return plan

@@ -154,8 +154,8 @@ class Family:
         """It shares the model's tensors."""
         blocks = [self.block(block) for block in self.core.layers[: self.config.num_hidden_layers]]
         ends = self.norm(self.core.norm), Projection(self.model.get_output_embeddings())
-        settings = self.model.dtype, eps_of(self.core.norm), *self.multipliers()
-        return Transformer(self.embed, self.angles, blocks, *ends, *settings, self.cap())
+        settings: Any = self.model.dtype, eps_of(self.core.norm), *self.multipliers(), self.cap()
+        return Transformer(self.embed, self.angles, blocks, *ends, *settings)
 
     def cap(self) -> float | None:
         """`Transformer.cap`."""

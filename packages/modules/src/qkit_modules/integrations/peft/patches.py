@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ... import _compat
+from ...distributed.split import SplitModule
 from ...layers import Experts, PackedModule, QuantizedEmbedding, QuantizedLinear
 from ...layers.packed import uncounted_weights
 
@@ -25,11 +26,12 @@ def _packed_layers(model: nn.Module) -> dict[str, Any]:
         name: module
         for name, module in model.named_modules()
         if isinstance(module, PackedModule) or hasattr(module, "dense_dtype")
-        if name and not name.endswith(".base_layer")
+        if name and "base_layer" not in name.split(".")
     }
 
 
 def _stand_in(module: Any) -> nn.Module:
+    module = module.get_base_layer() if hasattr(module, "parameter_name") else module
     if hasattr(module, "in_features"):
         return nn.Linear(module.in_features, module.out_features, device="meta")
     if isinstance(module, QuantizedEmbedding):
@@ -48,6 +50,25 @@ def _looking_dense(model: nn.Module) -> Iterator[None]:
     finally:
         for name, module in layers.items():
             model.set_submodule(name, module)
+
+
+def _takes_lora(module: Any) -> bool:
+    """Experts that are spread over processes have only their own share."""
+    return isinstance(module, Experts) and not isinstance(module, SplitModule)
+
+
+@contextlib.contextmanager
+def _stacks_as_parameters(model: nn.Module) -> Iterator[None]:
+    """PEFT looks for `target_parameters` among the parameters, and packed stacks are buffers."""
+    holders: list[Any] = list(filter(_takes_lora, model.modules()))
+    stacks = [(module, part) for module in holders for part in module.parts]
+    try:
+        for module, part in stacks:
+            module._parameters[part] = nn.Parameter(module._buffers[part], requires_grad=False)
+        yield
+    finally:
+        for module, part in stacks:
+            module._parameters.pop(part, None)
 
 
 def _decode_trained_ends(model: Any, config: Any, is_target: Callable[[str], bool]) -> None:
@@ -70,6 +91,7 @@ def _decode_trained_ends(model: Any, config: Any, is_target: Callable[[str], boo
 
 def _check_targets(tuner: Any, config: Any, is_target: Callable[[str], bool], layers: Mapping[str, Any]) -> None:
     """PEFT would pass over most of these, and train or load less than it was asked to."""
+    from ...hf.experts import parameter_name
     from .lora import check_settings
 
     for name, module in layers.items():
@@ -77,14 +99,16 @@ def _check_targets(tuner: Any, config: Any, is_target: Callable[[str], bool], la
             if f".{target}." in f".{name}.":
                 raise ValueError(f"modules_to_save must name dense modules, got {target!r}, but {name} is quantized")
         for target in getattr(config, "target_parameters", None) or ():
-            for part in module.parts if isinstance(module, Experts) else ("weight", *module._parameters):
+            base = module.get_base_layer() if hasattr(module, "parameter_name") else module
+            stacks = [parameter_name(part) for part in getattr(base, "parts", ()) if part]
+            for part in (*base._parameters, *([] if _takes_lora(base) else stacks or ["weight"])):
                 if f".{name}.{part}".endswith(f".{target}"):
                     raise ValueError(
-                        f"target_modules and target_parameters must not reach {name}.{part}, which is packed: name "
-                        "linear layers alone in target_modules, with their parent's name if need be, or 'all-linear'"
+                        f"target_parameters must not reach {name}.{part}, which is packed and is no stack of experts "
+                        "on the grouped kernels: name linear layers in target_modules"
                     )
         if is_target(name):
-            if not hasattr(module, "in_features"):
+            if not hasattr(module, "in_features") or hasattr(module, "parameter_name"):
                 raise ValueError(f"target_modules must name linear layers, but {name} holds quantized experts")
             if isinstance(module, PackedModule) and not isinstance(module, QuantizedLinear):
                 raise ValueError(f"target_modules must name whole layers, but {name} is a {type(module).__name__}")
@@ -102,6 +126,7 @@ def _inject(inject: Any, tuner: Any, model: nn.Module, adapter_name: str, *args:
         raise ImportError(
             f"peft must be 0.{_compat.OLDEST_PEFT[1]} or later for a quantized model, got {peft.__version__}"
         )
+    from .experts import ParamWrapper
     from .lora import LoraLinear
 
     config = tuner.peft_config[adapter_name]
@@ -113,10 +138,11 @@ def _inject(inject: Any, tuner: Any, model: nn.Module, adapter_name: str, *args:
 
     packed = {id(tensor) for module in layers.values() for tensor in module.parameters()}
     dtypes = (p.dtype for p in model.parameters() if p.is_floating_point() and id(p) not in packed)
-    ours = functools.partial(LoraLinear, dtype=next(dtypes, torch.get_default_dtype()))
-    with _compat.custom_peft_layer(config, QuantizedLinear, ours):
+    dtype, kinds = next(dtypes, torch.get_default_dtype()), {QuantizedLinear: LoraLinear, Experts: ParamWrapper}
+    ours = {kind: functools.partial(layer, dtype=dtype) for kind, layer in kinds.items()}
+    with _compat.custom_peft_layers(config, ours), _stacks_as_parameters(model):
         result = inject(tuner, model, adapter_name, *args, **kwargs)
-    if any(isinstance(module, Experts) for module in layers.values()):
+    if any(isinstance(module, Experts) for module in model.modules()):
         config.target_modules = resolved.target_modules  # PEFT shortens the names, until they reach the experts too
     return result
 

@@ -7,28 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import is_peft_available
 
 from ...checkpoints.description import METHOD, formats_in
 from ...checkpoints.loading import load_model
-from ...hf.folder import ADAPTER, ADAPTER_WEIGHTS, checked_device, has_adapter, model_folder
+from ...hf.adapters import adapter_files, attach
+from ...hf.folder import checked_device, has_adapter, model_folder
 from ...hf.swap import own_config, packed_formats
-from ...hf.tensor_files import TensorFiles
 from ...hf.unpack import decode_modules, restore_layers
-from ...layers import PackedModule, TiedHead
+from ...layers import Experts, PackedModule, TiedHead
 from ...quantize.in_memory import quantize_in_place
 from .quantizer import QkitConfig, mark_dense, mark_quantized
-
-
-def _check_adapter(folder: Path) -> None:
-    """Without PEFT, transformers would pass over the adapter in silence."""
-    if not is_peft_available():
-        raise ValueError(f"{folder} holds an adapter, which is part of the model: install peft, or move {ADAPTER} away")
-    if not (folder / ADAPTER_WEIGHTS).is_file():
-        raise ValueError(
-            f"{folder} has an {ADAPTER}, so it must have {ADAPTER_WEIGHTS}; pickled weights are never opened"
-        )
-    TensorFiles([folder / ADAPTER_WEIGHTS])
 
 
 def load(path_or_id: str, device: torch.device | str, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
@@ -37,13 +25,24 @@ def load(path_or_id: str, device: torch.device | str, dtype: torch.dtype | None,
         raise ValueError(f"dtype must be a float torch.dtype, got {dtype!r}")
     device, folder = checked_device(device), model_folder(path_or_id, trust_remote_code)
     if has_adapter(folder):
-        _check_adapter(folder)
+        adapter_files(folder)
     model = load_model(folder, device, dtype, trust_remote_code)
-    if packed_formats(model):  # `from_pretrained` has loaded a dense model, with its adapter
+    if packed_formats(model):
         mark_quantized(model)
-        if has_adapter(folder):
-            model.load_adapter(str(folder))
+    if has_adapter(folder) and not getattr(model, "peft_config", None):  # `from_pretrained` gives a dense model its own
+        attach(model, folder)
     return model.eval()
+
+
+def load_adapted(
+    folder: Path, adapter: Path | None, device: str, dtype: torch.dtype | None, trust_remote_code: bool
+) -> Any:
+    """With an adapter from elsewhere."""
+    if adapter is None or adapter.samefile(folder):
+        return load(str(folder), device, dtype, trust_remote_code)
+    adapter_files(adapter)
+    attach(model := load(str(folder), device, dtype, trust_remote_code), adapter)
+    return model
 
 
 def quantize_model(
@@ -79,6 +78,8 @@ def settle(model: Any) -> None:
     if getattr(model, "quantization_method", None) != METHOD:
         return
     own_config(model)
+    if adapted := [module for module in model.modules() if isinstance(module, Experts) and module.added]:
+        decode_modules(model, adapted, model.dtype, trains=False)
     listed, packed = formats_in(model.config.quantization_config.to_dict()), packed_formats(model)
     if merged := {name: m for name, m in model.named_modules() if name in listed and name not in packed}:
         restore_layers(model, merged)

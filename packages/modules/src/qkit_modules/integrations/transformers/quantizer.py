@@ -3,7 +3,8 @@
 This is imported from within transformers' own import, so it must not import transformers' models until it is used.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from ...checkpoints.description import METHOD, describe, formats_in, ties_head
 from ...formats import WeightFormat
 from ...layers import PackedModule, has_tied_head
 from ...quantize.recipe import DEFAULT_FORMAT, Recipe
+
+_TEXT_PART = r"language_model\."
 
 
 @register_quantization_config(METHOD)
@@ -73,15 +76,23 @@ class QkitConfig(QuantizationConfigMixin):
 
 def _under_its_names(model: Any, formats: dict[str, WeightFormat]) -> dict[str, WeightFormat]:
     """A checkpoint may be opened with another head, or with none, and its layers then have another prefix."""
+    from ...hf.experts import parameter_name
+
     if model.can_generate():
         return formats
     known, prefix = dict(model.named_modules()).keys() | model.state_dict().keys(), f"{model.base_model_prefix}."
     renamed = {}
     for name, format in formats.items():
-        found = [each for each in (name, name.removeprefix(prefix), prefix + name) if each in known]
+        found = [each for each in (name, name.removeprefix(prefix), prefix + name) if parameter_name(each) in known]
         if found or "." in name:  # what is left is the other head
             renamed[(found or [name])[0]] = format
     return renamed
+
+
+def _is_text_part(model: Any, keys: Iterable[str]) -> bool:
+    """Whether it is what AutoModelForCausalLM makes of some models that have a vision tower."""
+    stored, own = (any(re.search(_TEXT_PART, key) for key in each) for each in (keys, model.state_dict()))
+    return model.can_generate() and stored and not own
 
 
 @register_quantizer(METHOD)
@@ -89,6 +100,7 @@ class QkitQuantizer(HfQuantizer):
     """Loads a checkpoint straight into packed layers. A dense model is loaded first, and then quantized."""
 
     quantization_config: QkitConfig
+    is_text_part = False
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         """Refuses what `load` does. transformers would only warn of a missing tensor, and looks at no values."""
@@ -103,11 +115,14 @@ class QkitQuantizer(HfQuantizer):
             check_not_quantized(files.shapes, model.state_dict())
             return model
         description = self.quantization_config.to_dict()
-        swap_in_empty(model, _under_its_names(model, formats_in(description)), ties_head(description))
+        formats, self.is_text_part = formats_in(description), _is_text_part(model, files)
+        if self.is_text_part:
+            inner = [name for name in formats if re.search(_TEXT_PART, name) or "." not in name]
+            formats = {re.sub(_TEXT_PART, "", name): formats[name] for name in inner}
+        swap_in_empty(model, _under_its_names(model, formats), ties_head(description))
         if paths:
-            Opened(
-                model, Stored(model, files, converts=False), strict=True, ties=model.all_tied_weights_keys
-            ).check_all()
+            stored = Stored(model, files, converts=False, rules=self.update_weight_conversions([]))
+            Opened(model, stored, strict=not self.is_text_part, ties=model.all_tied_weights_keys).check_all()
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
@@ -124,7 +139,11 @@ class QkitQuantizer(HfQuantizer):
         return None, {CHECKSUMS: "".join(sorted(checksums))}
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
-        return [] if self.pre_quantized else weight_conversions  # a checkpoint has the model's own names
+        from transformers.core_model_loading import WeightRenaming
+
+        if not self.pre_quantized:
+            return weight_conversions
+        return [WeightRenaming(_TEXT_PART, "")] if self.is_text_part else []  # a checkpoint has its model's own names
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         from ...quantize.in_memory import quantize_in_place

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from ...hf.experts import activation_of, biases, dense_stack, is_experts, stack_names
+from ...hf.experts import activation_of, biases, dense_stack, is_experts, routed_inputs, stack_names
 from ...hf.structure import dense_weight
 from .lockstep import diverted
 
@@ -55,7 +55,9 @@ def _backward_passes(
 
     def watch(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
         if output.requires_grad:
-            kept = [each.detach() for each in (*args, *kwargs.values())] if is_experts(module) else []
+            kept = (
+                [each.detach() for each in routed_inputs(module, *args, *kwargs.values())] if is_experts(module) else []
+            )
             output.register_hook(functools.partial(hook, module, kept))
 
     with contextlib.ExitStack() as hooks, repeatable_gradients(model.device):

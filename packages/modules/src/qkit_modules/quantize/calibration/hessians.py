@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...hf.experts import activation_of, biases, dense_stack, stack_names
+from ...hf.experts import activation_of, biases, dense_stack, is_experts, routed_inputs, stack_names
 
 _PANEL = 256
 # An expert's Hessian starts from this many made-up tokens per input, so that one with few real ones is still sound.
@@ -79,12 +79,13 @@ class ExpertHessians:
     """Each expert's, over its own tokens. A token counts by its squared gate weight, as its error does."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self.activation = module, activation_of(module)
+        self.activation: Any = activation_of(module) if is_experts(module) else None
         self.sums: list[Tensor] = []
-        self.tokens = [0] * len(module.down_proj)
+        self.tokens = [0] * len(dense_stack(module, stack_names(module)[0]))
+        self.stacks = len(stack_names(module))
 
     def add(self, module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        x, ids, gates = *args, *kwargs.values()
+        x, ids, gates = routed_inputs(module, *args, *kwargs.values())
         (up, down), bias = (dense_stack(module, name) for name in stack_names(module)), biases(module)[0]
         self.sums = self.sums or [x.new_zeros(len(up), s.shape[2], s.shape[2], dtype=torch.float32) for s in (up, down)]
         for expert in range(len(up)):
@@ -102,7 +103,9 @@ class ExpertHessians:
         down's is the identity.
         """
         if not self.sums or not sum(self.tokens):
-            return [[None] * len(self.tokens)] * 2, "no calibration token reached it; quantized without a Hessian"
+            return [
+                [None] * len(self.tokens)
+            ] * self.stacks, "no calibration token reached it; quantized without a Hessian"
         up, down = self.sums
         priors = _mirrored(up.sum(0)), torch.eye(down.shape[1], device=down.device) * down.sum(0).diagonal().mean()
         for sums, prior in zip(self.sums, priors, strict=True):

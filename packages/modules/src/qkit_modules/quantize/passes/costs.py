@@ -5,6 +5,7 @@ import functools
 from torch import Tensor
 
 from ..._memory import lack_of_memory
+from ...hf.experts import is_experts, stack_names
 from ...hf.folder import first_line
 from ...hf.structure import multiplier_of
 from ..calibration.gradients import output_costs
@@ -22,6 +23,7 @@ def measure_costs(run: Run) -> None:
         return
     if "costs" not in run.store:
         layers, step = layers_of(run.model, plan), functools.partial(run.progress, "Weighing each output")
+        layers = {module: names for module, names in layers.items() if is_experts(module) or not stack_names(module)}
         tables = {run.model.get_submodule(name): name for name, format in plan.formats.items() if format.looks_up}
         costs: dict[str, Tensor] = {}
         try:

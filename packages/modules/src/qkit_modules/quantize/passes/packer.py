@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from ...formats import QuantizedWeight
 from ...hf.experts import dense_stack, is_experts, packed_experts, stack_names
+from ...hf.structure import dense_weight
 from ...layers import QuantizedLinear, linear_for
 from ..calibration.hessians import ExpertHessians
 from ..plan import Plan
 from ..ranks import Ranks, Task
 
 _UNREACHED = "no calibration token reached it; quantized without a Hessian"
+_OPAQUE = "these experts have code of their own: quantized without a Hessian, and decoded at each use"
 LOOKUPS = "{}/lookups"  # among the costs: the Hessian that a table's error has where its rows are looked up
 _COST_DAMPING = 0.3  # gradients have heavy tails, so an output's cost on new text is nearer to the mean
 
@@ -24,18 +26,20 @@ _COST_DAMPING = 0.3  # gradients have heavy tails, so an output's cost on new te
 def layers_of(model: Any, plan: Plan) -> dict[Any, list[str]]:
     """Each module in `plan.blocks` with weights to pack, and their names. A tied head has that of its table."""
     named = (
-        (module, [f"{name}.{stack}" for stack in stack_names(module)] if is_experts(module) else [name])
+        (module, [f"{name}.{stack}" for stack in stack_names(module)] or [name])
         for name, module in model.named_modules()
     )
     found = {
-        module: names for module, names in named if names[0] in plan.formats and not plan.formats[names[0]].looks_up
+        module: names
+        for module, names in named
+        if names[0] in plan.formats and names[0] not in (*plan.tables, plan.tied)
     }
     return found | ({model.get_output_embeddings(): [plan.tied]} if plan.tied else {})
 
 
 def stand_in(module: Any, names: list[str], packed: Mapping[str, QuantizedWeight]) -> nn.Module:
     """The packed module for a dense one."""
-    if is_experts(module):
+    if stack_names(module):
         return packed_experts(module, {name.rpartition(".")[2]: packed[name] for name in names})
     weight = packed[names[0]]
     return (QuantizedLinear if weight.format.looks_up else linear_for)(weight.format, weight.tensors, module.bias)
@@ -50,7 +54,8 @@ class Packer:
         return [module for module in block.modules() if module in self.names]
 
     def calibrates(self, module: nn.Module) -> bool:
-        return any(self.plan.formats[name].calibrates for name in self.names[module])
+        is_opaque = stack_names(module) and not is_experts(module)  # its own code hides what each stack reads
+        return not is_opaque and any(self.plan.formats[name].calibrates for name in self.names[module])
 
     def _task(self, name: str, weight: Tensor, quantize: Callable[..., QuantizedWeight], note: str | None) -> Task:
         def run() -> QuantizedWeight:
@@ -82,7 +87,9 @@ class Packer:
         return self.matrix(name, weight.detach(), hessian, sensitivity)
 
     def table(self, name: str) -> dict[str, Task]:
-        return self.matrix(name, self.plan.tables[name].weight.detach(), self.costs.get(LOOKUPS.format(name)), None)
+        return self.matrix(
+            name, dense_weight(self.plan.tables[name]).detach(), self.costs.get(LOOKUPS.format(name)), None
+        )
 
     def matrix(self, name: str, weight: Tensor, hessian: Tensor | None, sensitivity: Tensor | None) -> dict[str, Task]:
         format, sensitivity = self.plan.formats[name], self.diagonal(name) if sensitivity is None else sensitivity
@@ -98,7 +105,7 @@ class Packer:
                 format.quantize_stack if costs is None else functools.partial(format.quantize_stack_weighted, costs)
             )
             quantize = functools.partial(quantize, weights, statistic)
-            tasks[name] = self._task(name, weights, quantize, note)
+            tasks[name] = self._task(name, weights, quantize, note if is_experts(module) else _OPAQUE)
         return tasks
 
     def run(self, tasks: Mapping[str, Task]) -> dict[str, QuantizedWeight]:

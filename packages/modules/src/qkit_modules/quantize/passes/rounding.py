@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...formats import QuantizedWeight
-from ...hf.experts import is_experts
+from ...hf.experts import is_experts, stack_names
 from ...hf.structure import dense_weight
 from ..calibration.hessians import ExpertHessians, LinearHessians
 from ..calibration.lockstep import batches_of, blocks_in_turn
@@ -41,7 +41,7 @@ def quantize_blocks(
     def pack(block: nn.Module) -> dict[str, QuantizedWeight]:
         tasks: dict[str, Task] = {}
         for module in packer.layers(block):
-            if is_experts(module):
+            if stack_names(module):
                 tasks |= packer.experts(module, experts.pop(module, None))
             else:
                 tasks |= packer.linear(module, dense_weight(module), linear.take(module))

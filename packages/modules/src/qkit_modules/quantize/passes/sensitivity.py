@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from ...hf.experts import is_experts
+from ...hf.experts import stack_names
 from ..calibration.gradients import output_sensitivities
 from .packer import layers_of
 from .state import Run
@@ -30,7 +30,7 @@ def measure_sensitivities(run: Run) -> None:
     names = {
         module: name
         for module, (name, *_) in layers_of(run.model, run.plan).items()
-        if not is_experts(module) and run.plan.formats[name].calibrates and name != run.plan.tied
+        if not stack_names(module) and run.plan.formats[name].calibrates and name != run.plan.tied
     }
     with run.whole_model():
         step = functools.partial(run.progress, "Measuring sensitivity")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...formats import QuantizedWeight
-from ...hf.experts import is_experts
+from ...hf.experts import stack_names
 from ...hf.structure import dense_weight
 from ..calibration.hessians import Drift, ExpertHessians
 from ..calibration.lockstep import Batch, batches_of, diverted, pause, started
@@ -62,7 +62,7 @@ class _Twins:
             for original, follower in zip(self.originals, self.followers, strict=True)
             if follower.pause and follower.pause.module is module and any(map(self.packer.calibrates, sharers))
         ]
-        if is_experts(module):  # the two runs send different tokens to an expert, so there is nothing to aim at
+        if stack_names(module):  # the two runs send different tokens to an expert, so there is nothing to aim at
             statistics = ExpertHessians(module)
             for _, call in here:
                 statistics.add(*call)

@@ -1,7 +1,7 @@
 """Attention over the static cache. Every size that a call can change is a run-time value, so none compiles anew.
 
-Scores are in units of log 2. D is a head's width, and W that rounded up to a power of two. A token's
-input is ROW heads long, with its keys from head K_AT and its values from V_AT. R features turn, by a row of TURNS angles.
+Scores are in units of log 2. D is a head's width, and W that rounded up to a power of two. A token's input is ROW
+heads long, with its keys from head K_AT and its values from V_AT. R features turn, by a row of TURNS angles.
 """
 
 import math
@@ -240,8 +240,8 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
     out, padded = qkv.new_empty(batch, tokens, heads * width), max(power_of_two(width), 16)
     rotated, stores = width if attention.rotated is None else attention.rotated, attention.shares is None
     cached = *states, cache.angles[:, attention.table :], cache.slots, cache.filled, cache.padding
-    sizes = heads, kv_heads, width, padded, qkv.shape[2] // width, *attention.places, rotated, cache.angles.shape[1]
-    sizes += attention.paired, attention.gated, attention.norms_values
+    layout = heads, kv_heads, width, padded, qkv.shape[2] // width, *attention.places, rotated, cache.angles.shape[1]
+    sizes = *layout, attention.paired, attention.gated, attention.norms_values
     scale *= math.log2(math.e)
     if tokens > 1:
         grid, numbers = (batch * kv_heads, -(-tokens // 16)), (tokens, capacity)

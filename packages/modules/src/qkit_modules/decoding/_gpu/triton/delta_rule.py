@@ -100,8 +100,8 @@ def delta_rule(wide: Tensor, narrow: Tensor, rule: DeltaRule, states: Tensor, ca
     tile = length, power_of_two(length), _FEATURES, _TOKENS
     launch(convolve_kernel, (batch, -(-features // _FEATURES)), *tensors, *sizes, *tile, num_stages=1)
     padded = [size for each in widths for size in (each, power_of_two(each))]
-    tensors = mixed, wide, narrow.contiguous(), out, states, cache.slots, cache.filled, rule.order, rule.rates
+    inputs = mixed, wide, narrow.contiguous(), out, states, cache.slots, cache.filled, rule.order, rule.rates
     warps = min(max(math.prod(padded[1::2]) // 2048, 1), 16)
-    arguments = *tensors, rule.step_bias, rule.norm, rule.eps, *sizes, heads, rule.key_heads, *padded
+    arguments = *inputs, rule.step_bias, rule.norm, rule.eps, *sizes, heads, rule.key_heads, *padded
     launch(delta_kernel, batch * heads, *arguments, num_warps=warps, num_stages=1)
     return out
