@@ -95,6 +95,10 @@ def packed(name, bits, device, tiny=False, blocks=None, **changes):
                 tensor = torch.ones_like(empty, device=device)
                 tensor = tensor.normal_(std=0.02) if tensor.dim() > 1 and tensor.is_floating_point() else tensor
                 setattr(module, name, torch.nn.Parameter(tensor) if name in module._parameters else tensor)
+        if "Norm" in type(module).__name__:  # some add one to their weight
+            model._init_weights(module)
+    for block in model.model.layers if model.config.model_type == "gemma4_text" else ():
+        block.self_attn.q_norm.weight.data /= block.self_attn.head_dim**0.5  # it has no other scale for its scores
     return model.eval()
 
 

@@ -46,8 +46,8 @@ def test_an_embedding_gives_the_rows_of_its_rounded_table(kind, width, device):
     (again := make(11, width, dtype=torch.bfloat16)).load_state_dict(table.state_dict())
     for ids in torch.tensor([[10, 0, 3], [1, 1, 7]]).T, torch.tensor(5), torch.zeros(0, 2, dtype=torch.int32):
         torch.testing.assert_close(table.to(device)(ids.to(device)).cpu(), want[ids], rtol=1e-6, atol=0)
-        assert torch.equal(again(ids), table(ids.to(device)).cpu().bfloat16())
-    assert table.half()(ids.to(device)).dtype == torch.float16
+        assert torch.equal(again(ids), table.cpu()(ids).bfloat16())
+    assert table.half()(ids).dtype == torch.float16
     for outside in -1, 11:
         with pytest.raises(IndexError):
             again(torch.tensor([outside]))

@@ -33,9 +33,9 @@ def test_quantize_then_eval_and_generate(qkit, llama, text, tmp_path, device):
         ours, theirs = (load(path, device, torch.float32)(windows, labels=windows) for path in (out, llama))
     logs = [each.logits[:, :-1].log_softmax(-1).flatten(0, 1) for each in (ours, theirs)]
     assert result.pop("kl_p99") > result["kl"]
-    assert 0.5 < result.pop("top1") < 1
     assert result == {
         "tokens": 3 * 95,
+        "top1": pytest.approx((logs[0].argmax(-1) == logs[1].argmax(-1)).float().mean().item(), abs=1 / 95),
         "perplexity": pytest.approx(math.exp(ours.loss), rel=1e-4),
         "reference_perplexity": pytest.approx(math.exp(theirs.loss), rel=1e-4),
         "kl": pytest.approx(torch.nn.functional.kl_div(*logs, reduction="batchmean", log_target=True).item(), rel=1e-2),

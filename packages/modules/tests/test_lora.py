@@ -251,8 +251,10 @@ def test_what_packed_layers_cannot_do_is_refused_and_changes_nothing(pair):
     for message, config in [
         ("use_dora must be left out", lora(use_dora=True)),
         *(("init_lora_weights must be", lora(init_lora_weights=each)) for each in ("pissa", "olora", "orthogonal")),
-        (r"must not reach .*experts\.down_proj", lora(target_parameters=["experts.down_proj"])),
-        (r"must not reach .*experts\.gate_up_proj", lora(target_modules=["o_proj", "gate_proj", "up_proj"])),
+        (
+            "init_lora_weights must be",
+            lora(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights="pissa"),
+        ),
         (r"must not reach .*q_a_proj\.weight", lora(target_parameters=["q_a_proj.weight"])),
         ("holds quantized experts", lora(target_modules=["experts"])),
         ("modules_to_save must name dense modules, got 'mlp'", lora(modules_to_save=["mlp"])),

@@ -161,10 +161,10 @@ def test_a_damaged_finished_block_is_made_again(llama, packed, tmp_path, damage)
 def test_a_killed_export_leaves_no_litter(qkit, packed, tmp_path):
     script = """
 import os, sys
-from qkit_modules.checkpoints import export
+from qkit_modules import TrellisFormat
 from qkit_modules.cli import main
 number = int(sys.argv.pop())
-export._Export.decoded = lambda *_: os.kill(os.getpid(), number)
+TrellisFormat.dequantize = lambda *_: os.kill(os.getpid(), number)
 main()
 """
     command = sys.executable, "-c", script, "export", packed, "--dense", "-o"

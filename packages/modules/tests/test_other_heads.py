@@ -24,6 +24,7 @@ def test_other_heads(kind, head, tmp_path):
         assert torch.equal(model.base_model(TOKENS).last_hidden_state, want)
         model.save_pretrained(tmp_path / "again")
         assert torch.equal(head.from_pretrained(tmp_path / "again")(TOKENS)[0], model(TOKENS)[0])
+        assert torch.equal(load(tmp_path / "again")(TOKENS)[0], model(TOKENS)[0])
     with pytest.raises(ValueError, match="must be a causal language model to be calibrated"):
         head.from_pretrained(source, quantization_config=QkitConfig())
 
@@ -35,7 +36,5 @@ def test_an_encoder_decoder(tmp_path):
     assert {name.split(".")[0] for name in packed_parts(model)} == {"encoder", "decoder"}
     model.save_pretrained(tmp_path / "packed")
     want = with_decoded_weights(dense, model)(TOKENS, decoder_input_ids=TOKENS).logits
-    for each in model, AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "packed"):
+    for each in model, AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "packed"), load(tmp_path / "packed"):
         assert rel(each(TOKENS, decoder_input_ids=TOKENS).logits, want) < 1e-4
-    with pytest.raises(ValueError, match="must hold a causal language model, got one of type 't5'"):
-        load(tmp_path / "packed")

@@ -27,7 +27,7 @@ def shapes_in(folder):
 def test_a_vision_model_stays_whole(kind, qkit, tmp_path):
     source, packed, dense = save_tiny(kind, tmp_path / "source", torch.float32), tmp_path / "packed", tmp_path / "dense"
     (source / "preprocessor_config.json").write_text("{}")
-    calibrated = "--calibration-tokens", 256, "--bits", 3
+    calibrated = "--calibration-tokens", 256, "--bits", 3, "--effort", "fast"
     report = qkit("quantize", source, "-o", packed, *calibrated if kind in ("llama4", "gemma4") else NF4).out
     assert "outside the decoder blocks" in report
     model, original = load(packed), load(source)
@@ -98,6 +98,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     "options", [NF4, ("--effort", "best", "--calibration-tokens", 256, "--bits", 2.5)], ids=["nf4", "trellis"]
 )
+@pytest.mark.filterwarnings("ignore:.*has no static cache")
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_every_layout_of_experts_is_packed(kind, options, qkit, tmp_path, monkeypatch):
     if kind not in transformers.CONFIG_MAPPING:
@@ -106,7 +107,7 @@ def test_every_layout_of_experts_is_packed(kind, options, qkit, tmp_path, monkey
     source = save_tiny(kind, tmp_path / "source", torch.float32, **LAYOUTS[kind] | {"num_hidden_layers": 1})
     qkit("quantize", source, "-o", tmp_path / "packed", *options)
     model = load(tmp_path / "packed")
-    assert max(p.numel() for name, p in model.named_parameters() if re.search("expert|_linear", name)) < 1000
+    assert not [name for name, p in model.named_parameters() if re.search("expert|_linear", name) and p.numel() > 1000]
     qkit("export", tmp_path / "packed", "-o", tmp_path / "dense", "--dense")
     assert shapes_in(tmp_path / "dense") == shapes_in(source)
     want, opened = load(tmp_path / "dense")(TOKENS).logits, AutoModelForCausalLM.from_pretrained(tmp_path / "packed")

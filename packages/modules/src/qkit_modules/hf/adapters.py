@@ -43,16 +43,17 @@ def attach(model: Any, folder: Path) -> None:
         if lack_of_memory(error):
             raise
         raise ValueError(f"adapter {folder} does not fit this model: {first_line(error)}") from error
-    wrong = dict.fromkeys(found.missing_keys, "is missing") | {
-        key[0]: "has another shape" for key in found.mismatched_keys
-    }
-    wrong |= {key: "has no place in it" for key in found.unexpected_keys if _WRAPPING.sub("", key) not in _names(model)}
+    state, wrong = model.state_dict(keep_vars=True), {key[0]: "has another shape" for key in found.mismatched_keys}
+    for name in found.missing_keys:  # transformers 5.17 does not find those of `modules_to_save`
+        given = tensors.get(f"base_model.model.{_WRAPPING.sub('', name)}")
+        if given is not None and given.shape == state[name].shape:
+            state[name].data = given.to(state[name])
+        else:
+            wrong[name] = "is missing" if given is None else "has another shape"
+    names = {_WRAPPING.sub("", name) for name in state}
+    wrong |= {key: "has no place in it" for key in found.unexpected_keys if _WRAPPING.sub("", key) not in names}
     if wrong:
         raise ValueError(f"adapter {folder} does not fit this model: {min(wrong)} {wrong[min(wrong)]}")
-
-
-def _names(model: Any) -> set[str]:
-    return {_WRAPPING.sub("", name) for name in model.state_dict()}
 
 
 def _absent(like: Tensor) -> nn.Parameter:

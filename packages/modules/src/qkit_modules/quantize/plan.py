@@ -211,7 +211,7 @@ def plan_model(model: Any, recipe: Recipe, sized: bool = False, runs: bool = Tru
     def objection(module: Any, parameter: Tensor) -> str | None:
         is_table = module in tables.values()
         if module not in inside and module is not head and not is_table and module not in asked.values():
-            return "outside the decoder blocks, where only a linear layer that a pattern names is packed"
+            return "outside the decoder blocks"
         if not (is_linear(module) or is_table) or parameter is not module.weight:
             return "not the weight of a linear layer"
         if uses[id(parameter)] > 1 + (is_tied and module is table) and module is not head:
