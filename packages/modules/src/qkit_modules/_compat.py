@@ -121,12 +121,6 @@ def brings_its_code(model: Any) -> bool:
 
 
 @_leaning_on("transformers")
-def is_recurrent(model: Any) -> bool:
-    """Such layers pad each text to a whole chunk, and keep a large state for it."""
-    return bool(model._is_stateful)
-
-
-@_leaning_on("transformers")
 def runs_in_a_graph(model: Any) -> bool:
     return getattr(model, "_can_compile_fullgraph", False) and model.config._attn_implementation in ("sdpa", "eager")
 

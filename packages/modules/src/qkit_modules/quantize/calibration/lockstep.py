@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import _compat
 from ...hf.experts import is_experts
 
 _OPENINGS = 8  # one for so many tokens of the windows
@@ -89,7 +88,9 @@ def with_openings(model: Any, windows: Tensor) -> list[Tensor]:
     rounding would neglect them, and for some of them the router would then miss that expert.
     """
     batches, has_experts = batches_of(windows, model.device), any(map(is_experts, model.modules()))
-    if not has_experts or _compat.is_recurrent(model) or (windows[:, 0] == windows[0, 0]).all():
+    # A recurrent layer, known by its convolution, would keep a large state for each of those texts.
+    is_recurrent = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
+    if not has_experts or is_recurrent or (windows[:, 0] == windows[0, 0]).all():
         return batches
     tokens, counts = windows.unique(return_counts=True)
     commonest = tokens[counts.argsort(descending=True, stable=True)[: max(windows.numel() // _OPENINGS, 1)]]
