@@ -38,6 +38,7 @@ jobs:
           - bitsandbytes
           - mistral_common
           - trl
+          - writers
           - cross
           - install
     steps:

@@ -102,10 +102,10 @@ def load(
     *,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    """Opens a causal language model as a transformers model in eval mode.
+    """Opens a folder as the transformers model that its config names, in eval mode.
 
-    It may be dense, or a checkpoint of qkit, QTIP or bitsandbytes, or gpt-oss in MXFP4. Packed weights stay packed.
-    An adapter in the model's own folder is loaded with it.
+    It may be dense, or a checkpoint of qkit, QTIP or bitsandbytes, or gpt-oss in MXFP4, whose weights stay packed. FP8,
+    compressed-tensors, GPTQ and AWQ are decoded, with a warning. An adapter in the model's folder is loaded with it.
 
     Args:
         path_or_id: A folder, or a model's name on the Hugging Face Hub.
