@@ -10,7 +10,7 @@ import qkit_modules.decoding._gpu.kernels as decoding
 import qkit_routing._gpu.kernels as routing
 import torch
 from qkit_blockwise._coded import Coded
-from qkit_codebooks import Code, MatrixSpec, TrellisLayer
+from qkit_codebooks import Code, MatrixSpec, TrellisLayer, exl3_spec
 from qkit_codebooks._gpu.cuda import bytesum, factored
 from qkit_codebooks.steps import Steps
 from qkit_modules import TrellisFormat
@@ -39,6 +39,8 @@ def trellis_codes():
         V = 2 if K <= 4 else 1
         for tiles in 256, 8448:
             codebooks.viterbi(empty(tiles, 256, dtype=float32), empty(1 << L, V, dtype=float16), K, None)
+    for K in 2, 3, 4:
+        codebooks.viterbi(empty(8448, 256, dtype=float32), empty(1 << 16, 1, dtype=float16), K, None)
     codebooks.viterbi(empty(8, 255, dtype=float32), empty(1 << 12, 3, dtype=float32), 2, empty(8, dtype=int32))
 
     for shape, bits, rows in itertools.product(LINEARS, (2, 3, 4, 8), ROWS):
@@ -70,6 +72,10 @@ def bytesum_layers():
     for rows in 1, 512:
         codebooks.trellis_linear(empty(rows, n, dtype=float32), *layer)
     bytesum.decode(layer.trellis, layer.spec, bfloat16)
+    for (codebook, bits), rows in itertools.product((("mul1", 2.5), ("mul1", 4), ("3inst", 3), ("mcg", 8)), ROWS):
+        layer = trellis_layer(exl3_spec(codebook, bits, 4096, 4096))
+        bytesum.run(empty(rows, 4096), [layer])
+        bytesum.decode(layer.trellis, layer.spec, bfloat16)
     for (experts, m, n), rows in itertools.product(STACKS, (4, 256, 1024, 32768)):
         layer = trellis_layer(TrellisFormat.plan((m, n), 3, "fast", "bytesum").spec, experts)
         routing = bytesum.Routing(empty(experts, dtype=int32), None, 1)

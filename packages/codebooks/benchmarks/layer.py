@@ -17,9 +17,9 @@ ON_CPU = [((4096, 4096), (1, 8, 256), False), ((1536, 576), (1,), False)]
 QUICK = [((64, 128), (1, 16), False)]
 
 
-def ours(x, layer):
+def ours(x, layer, in_float32=1e-5):
     trellis, *rest = layer
-    tolerance = 3e-3 if x.itemsize == 2 else 1e-5  # rounding the result to bfloat16 costs 1.7e-3
+    tolerance = 3e-3 if x.itemsize == 2 else in_float32  # rounding the result to bfloat16 costs 1.7e-3
     return {
         "run": lambda weights: trellis_linear(x, weights, *rest),
         "weights": trellis.clone,

@@ -5,7 +5,13 @@ from functools import cache, partial
 import torch
 from qkit_codebooks import Codebook, reference
 
-CODES = {"bytesum": (2, 0), "lattice": (2, 9), "quantlut_sym": (2, 9), "3inst": (1, 0)}  # V, and the table's bits
+CODES = {
+    "bytesum": (2, 0),
+    "lattice": (2, 9),
+    "quantlut_sym": (2, 9),
+    "3inst": (1, 0),
+    "mul1": (1, 0),
+}  # V, and the table's bits
 CHECKED_TILES = 4
 
 

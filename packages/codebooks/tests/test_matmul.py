@@ -73,7 +73,9 @@ def test_any_code_shape_and_layout(backend, device, spec, batch):
     dense = reference.decode_matrix(trellis, tlut, spec)
     assert torch.equal(decode_matrix(trellis, tlut, spec), dense)
     x = torch.randn(batch, spec.in_features).to(device)
-    torch.testing.assert_close(trellis_matmul(x, trellis, tlut, spec), x @ dense.T, rtol=1e-5, atol=5e-5)
+    # A product may take `mul1`'s weights before their rounding to float16.
+    rounding = 2**-11 * (x.abs() @ dense.abs().T).max().item() * (spec.code.decode_mode == "mul1")
+    torch.testing.assert_close(trellis_matmul(x, trellis, tlut, spec), x @ dense.T, rtol=1e-5, atol=5e-5 + rounding)
     assert MatrixSpec.from_dict(spec.to_dict()) == spec
     states = reference.unpack_matrix(trellis, spec)
     assert torch.equal(reference.unpack_matrix(reference.pack_matrix(states, spec), spec), states)

@@ -1,7 +1,16 @@
 """Models of real shapes with random weights, which run as fast as trained ones."""
 
 import torch
-from qkit_modules import Experts, Gate, QkitConfig, QuantizedWeight, TrellisFormat, TrellisLinear, quantize_model
+from qkit_modules import (
+    Exl3Format,
+    Experts,
+    Gate,
+    QkitConfig,
+    QuantizedWeight,
+    TrellisFormat,
+    TrellisLinear,
+    quantize_model,
+)
 from transformers import AutoConfig, AutoModelForCausalLM
 
 LLAMA, GPT_OSS = "Llama-2-7B", "gpt-oss-20b"
@@ -61,9 +70,9 @@ def dense(name, device, tiny=False, blocks=None, dtype=None, **changes):
     return model.eval()
 
 
-def random_trellis(shape, bits, device, experts=None):
+def random_trellis(shape, bits, device, experts=None, code="bytesum"):
     """Any bits are a valid matrix, which saves the search. Its weights have the spread of a dense model's."""
-    form = TrellisFormat.plan(shape, bits, "best", "bytesum")
+    form = (TrellisFormat if code == "bytesum" else Exl3Format).plan(shape, bits, "best", code)
     shapes = {key: t.shape for key, t in (form.stored_stack(experts) if experts else form.stored()).items()}
     tensors = {
         "weight": torch.randint(-(2**15), 2**15, shapes["weight"], dtype=torch.int16, device=device),
@@ -73,18 +82,18 @@ def random_trellis(shape, bits, device, experts=None):
     return QuantizedWeight(form, tensors, 0.0)
 
 
-def _pack_linears(module, bits, device):
+def _pack_linears(module, bits, device, code="bytesum"):
     for name, layer in list(module.named_modules()):
         if isinstance(layer, torch.nn.Linear) and layer.out_features > 1 and "per_layer_model" not in name:
-            weight = random_trellis(tuple(layer.weight.shape), bits, device)
+            weight = random_trellis(tuple(layer.weight.shape), bits, device, code=code)
             module.set_submodule(name, TrellisLinear(weight.format, weight.tensors))
 
 
-def packed(name, bits, device, tiny=False, blocks=None, **changes):
+def packed(name, bits, device, tiny=False, blocks=None, code="bytesum", **changes):
     """In trellis codes, with the head at 6 bits. It is never dense, so the largest fits too."""
     model = dense(name, "meta", tiny, blocks, _dtype(device), **changes)
-    _pack_linears(model.model, bits, device)
-    _pack_linears(model, 6, device)
+    _pack_linears(model.model, bits, device, code)
+    _pack_linears(model, 6, device, code)
     for mlp in [block.mlp for block in model.model.layers if hasattr(block.mlp, "experts")]:
         stacks = mlp.experts.gate_up_proj.shape, mlp.experts.down_proj.shape
         mlp.experts = Experts(*(random_trellis((m, n), bits, device, count) for count, m, n in stacks))

@@ -1,4 +1,4 @@
-"""Today's models in the default trellis code in `Decoder`, with random weights and the head at 6 bits.
+"""Today's models in the default trellis code and EXL3's in `Decoder`, with random weights and the head at 6 bits.
 
 Times are as in `decode`. The check runs on two blocks of the same width.
 """
@@ -17,7 +17,7 @@ DEVICES = ("cuda",)
 JOBS = {f"batch {batch}": (batch, 128, 64) for batch in (1, 16, 64, 128)}
 JOBS |= {f"a prompt of {length}": (1, length, 0) for length in (128, 2048)}
 # Each model's widths, and how many of the jobs it does. Only the first fits a GPU in bfloat16 with room to spare.
-MODELS = {LLAMA_3: ((2, 4), len(JOBS)), LLAMA_3_LARGE: ((2,), 1), QWEN_MOE: ((3,), 1)}
+MODELS = {LLAMA_3: ((2, 4, "2 in mul1", "4 in mul1"), len(JOBS)), LLAMA_3_LARGE: ((2,), 1), QWEN_MOE: ((3,), 1)}
 
 
 def cases(device, quick):
@@ -25,7 +25,10 @@ def cases(device, quick):
         return {"batch 1": (1, 4, 4)} if quick else dict(list(JOBS.items())[: MODELS[name][1]])
 
     def build(name, bits, blocks):
-        return dense(name, device, quick, blocks) if bits == 16 else packed(name, bits, device, quick, blocks)
+        width, _, code = str(bits).partition(" in ")
+        if bits == 16:
+            return dense(name, device, quick, blocks)
+        return packed(name, int(width), device, quick, blocks, code or "bytesum")
 
     @functools.cache
     def checks(name, bits):

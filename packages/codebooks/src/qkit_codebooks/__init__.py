@@ -5,6 +5,7 @@ from ._ops import describe_kernels
 from ._runtime.warning import SlowPathWarning
 from .code import Code
 from .codebook import Codebook
+from .exl3 import exl3_spec, from_exl3, to_exl3
 from .fused import fused_trellis_linear
 from .grouped import grouped_trellis_linear, grouped_trellis_matmul
 from .ldlq import QuantizedMatrix, quantize_matrices, quantize_matrix
@@ -26,6 +27,8 @@ __all__ = [
     "decode_matrix",
     "default_table",
     "describe_kernels",
+    "exl3_spec",
+    "from_exl3",
     "fused_trellis_linear",
     "grouped_trellis_linear",
     "grouped_trellis_matmul",
@@ -34,6 +37,7 @@ __all__ = [
     "quantize_matrix",
     "reference",
     "rotated_matrix",
+    "to_exl3",
     "trellis_linear",
     "trellis_matmul",
     "trellis_rows",

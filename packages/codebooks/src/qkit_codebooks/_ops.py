@@ -14,7 +14,7 @@ OPS = Operations(__package__)
 
 def describe_kernels(device: torch.device | str) -> dict[str, str]:
     """For each kind of operation, what runs it on this device, and why."""
-    tuned = "CUDA C++ for the bytesum, lattice and HYB codes, and Triton for what it does not cover"
+    tuned = "CUDA C++ for the bytesum, EXL3, lattice and HYB codes, and Triton for what it does not cover"
     kinds = dict.fromkeys(("trellis search", "trellis matmul", "grouped trellis matmul"), tuned)
     transform = "CUDA C++ for the usual sizes, and Triton for the others"
     return OPS.describe(torch.device(device), kinds | {"Hadamard transform": transform})

@@ -12,7 +12,8 @@ MAX_L = 16  # the kernels cut a state out of two bytes
 _LONGEST_ROW = 8
 
 _SUM: Frame = ((1, 1, 1, 1),)
-_EXL3_MULTIPLIER = 0x83DCD12D
+# EXL3's hashes: a state is multiplied by the first number, and the second is added.
+EXL3_HASHES = {"3inst": (89226354, 64248484), "mcg": (0xCBAC1FED, 0), "mul1": (0x83DCD12D, 0)}
 # By (L, K, V): the best of a random search on Gaussian input. A checkpoint stores its own, so these may improve.
 # The columns of a frame for two weights point about 45° apart, so that the pairs fill an octagon and not a square.
 _TUNED: dict[tuple[int, int, int], tuple[int, Frame]] = {
@@ -32,7 +33,7 @@ _TUNED: dict[tuple[int, int, int], tuple[int, Frame]] = {
 
 def tuned(L: int, K: int, V: int) -> tuple[int, Frame]:
     """The multiplier and the frame of a new code."""
-    return _TUNED.get((L, K, V), (_EXL3_MULTIPLIER, _SUM) if V == 1 else _TUNED[16, 2, 2])
+    return _TUNED.get((L, K, V), (EXL3_HASHES["mul1"][0], _SUM) if V == 1 else _TUNED[16, 2, 2])
 
 
 def unit(V: int) -> float:

@@ -9,8 +9,10 @@ from ._checks import check_float, check_int
 from ._runtime.checks import check_choice
 
 # Kernels and checkpoints number the modes by their place here: only append.
-DECODE_MODES = ("lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym", "lattice", "bytesum")
-COMPUTED_MODES = ("1mad", "2mad", "3inst", "bytesum")
+DECODE_MODES = ("lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym", "lattice", "bytesum", "mcg", "mul1")
+EXL3_MODES = ("3inst", "mcg", "mul1")
+COMPUTED_MODES = ("1mad", "2mad", "bytesum", *EXL3_MODES)
+HALF_WIDTHS = (1.5, 2.5, 3.5)
 MAX_L = 24  # a state at any bit offset fits four bytes; a search at this size already takes gigabytes
 
 # Multipliers of the `lattice` mode by (L, K, V): the best of a random search on Gaussian input.
@@ -46,7 +48,8 @@ class Code:
 
     Attributes:
         L: Bits per state.
-        K: Bits per weight.
+        K: Bits per weight. `mul1` can also be read, though not searched, at 1.5, 2.5 and 3.5: its steps then add the
+            whole numbers of bits below and above that by turns.
         V: Weights per step.
         decode_mode: How a state becomes V values.
         tlut_bits: The table has 2^tlut_bits rows; 0 for the computed modes.
@@ -65,7 +68,8 @@ class Code:
     def __post_init__(self) -> None:
         mode = self.decode_mode
         check_int("L", self.L, 2, MAX_L)
-        check_int("K", self.K, 1)
+        if not (mode == "mul1" and self.L == 16 and self.K in HALF_WIDTHS):
+            check_int("K", self.K, 1)
         check_int("V", self.V, 1)
         check_choice("decode_mode", mode, DECODE_MODES)
         if self.step_bits >= self.L:
@@ -103,8 +107,17 @@ class Code:
 
     @property
     def step_bits(self) -> int:
-        """New bits per step, K * V."""
-        return self.K * self.V
+        """New bits per step, K * V; at half a width, those of the first step."""
+        return int(self.K * self.V)
+
+    @property
+    def has_half(self) -> bool:
+        return self.K in HALF_WIDTHS
+
+    @property
+    def sums_bytes(self) -> bool:
+        """Whether a weight is, but for rounding, linear in the bytes of its hash."""
+        return self.decode_mode in ("bytesum", "mul1")
 
     @property
     def has_table(self) -> bool:
@@ -116,7 +129,7 @@ class Code:
 
     def words(self, T: int) -> int:
         """16-bit words that a sequence of T weights packs into."""
-        return (T * self.K + 15) // 16
+        return int(T * self.K + 15) // 16
 
     def check_length(self, name: str, T: int) -> None:
         """Raise unless T weights make a tail-biting sequence."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from . import reference
 from ._checks import can_read_values, check_finite, check_indices, check_int, check_tensor
-from .code import Code
+from .code import EXL3_MODES, Code
 from .search import check_sequences, tail_biting_path
 from .tables import default_table
 
@@ -19,8 +19,9 @@ class Codebook(nn.Module):
         L: Bits per state.
         K: Bits per weight.
         V: Weights per step.
-        decode_mode: "lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym" (HYB), "lattice" or "bytesum".
-        tlut_bits: The table has 2^tlut_bits rows: L for "lut", and 0 for the four computed modes.
+        decode_mode: "lut", "1mad", "2mad", "3inst", "quantlut", "quantlut_sym" (HYB), "lattice", "bytesum", or
+            EXL3's "mcg" or "mul1".
+        tlut_bits: The table has 2^tlut_bits rows: L for "lut", and 0 for the computed modes.
         tlut: The table [2^tlut_bits, V], kept as given (a Parameter stays one). Default: the mode's, in float16.
         multipliers, frame: See `Code`.
     """
@@ -40,6 +41,7 @@ class Codebook(nn.Module):
         frame: tuple[tuple[int, ...], ...] = (),
     ) -> None:
         super().__init__()
+        check_int("K", K, 1)
         self.code = Code(L, K, V, decode_mode, tlut_bits, multipliers, frame)
         if tlut is None and (tlut := default_table(self.code)) is not None:
             tlut = tlut.half()
@@ -71,7 +73,9 @@ class Codebook(nn.Module):
         if table is not None:
             check_finite("tlut", table)
         values = reference.decode(states, table, self.code)
-        is_half = self.code.decode_mode in ("3inst", "bytesum") or (table is not None and table.dtype == torch.float16)
+        is_half = self.code.decode_mode in ("bytesum", *EXL3_MODES) or (
+            table is not None and table.dtype == torch.float16
+        )
         return values.half() if is_half else values
 
     def quantize(self, x: Tensor, *, seam: int | None = None) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ._checks import check_int, check_same_device, check_shape, check_tensor
 from ._runtime.checks import check_choice
-from .code import Code
+from .code import EXL3_MODES, Code
 from .factors import transform_name
 
 LAYOUTS = ("plain", "kernel", "blocks")
@@ -76,6 +76,8 @@ class MatrixSpec:
         self.code.check_length("td_x * td_y", self.tile_size)
         if self.layout != "plain" and not fits_kernel_layout(self.code, self.td_x, self.td_y):
             raise ValueError(f"layout {self.layout!r} needs td_x = td_y = 16, got {self.td_x} and {self.td_y}")
+        if self.code.has_half and self.layout != "blocks":
+            raise ValueError(f"K must be whole unless layout is 'blocks', got {self.code.K} in {self.layout!r}")
         self._settle_blocks()
         for name, shards in (("in_features", self.in_shards), ("out_features", self.out_shards)):
             if self.rcp and getattr(self, name) % shards:
@@ -150,8 +152,10 @@ class MatrixSpec:
 
     @property
     def is_tuned_bytesum(self) -> bool:
-        """Whether the kernels that are written for byte-sum codes can read it."""
-        return self.layout == "blocks" and self.code.decode_mode == "bytesum" and self.code.step_bits <= 8
+        """Whether the kernels that are written for byte-sum codes, and for EXL3's, can read it."""
+        return (
+            self.layout == "blocks" and self.code.decode_mode in ("bytesum", *EXL3_MODES) and self.code.step_bits <= 8
+        )
 
     def padded(self) -> "MatrixSpec":
         """The same stored matrix, with the padding that its transforms take in counted as features."""

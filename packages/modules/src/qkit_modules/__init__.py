@@ -15,6 +15,7 @@ from . import _on_import
 from ._runtime.warning import SlowPathWarning
 from .checkpoints import foreign  # noqa: F401 (it registers the containers)
 from .formats import Gate, QuantizedWeight, Rows, WeightFormat
+from .formats.exl3 import Exl3Format
 from .formats.four_bit import FP4Format, NF4Format
 from .formats.int8 import Int8Format
 from .formats.mxfp4 import MXFP4Format
@@ -51,6 +52,7 @@ __all__ = [
     "Embedding8bit",
     "EmbeddingFP4",
     "EmbeddingNF4",
+    "Exl3Format",
     "Experts",
     "FP4Format",
     "Gate",
@@ -83,6 +85,7 @@ _NEED_TRANSFORMERS = {
     "quantize_model": ".integrations.transformers.api",
 }
 _on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.integrations.transformers.quantizer")
+_on_import.follow("transformers.quantizers.auto", with_module=f"{__name__}.integrations.transformers.exl3")
 _on_import.follow("transformers.modeling_utils", with_module=f"{__name__}.integrations.transformers.patches")
 _on_import.follow("accelerate.hooks", with_module=f"{__name__}.integrations.accelerate")
 _on_import.follow("trl.trainer.utils", with_module=f"{__name__}.integrations.trl")

@@ -116,6 +116,17 @@ def reverted(model: Any, rules: list[Any] | None, tensors: dict[str, Any]) -> di
 
 
 @_leaning_on("transformers")
+def expect_spare_tensors(model: Any, patterns: Iterable[str]) -> None:
+    model._keys_to_ignore_on_load_unexpected = {*spare_tensors(model), *patterns}
+
+
+def with_plain_settings(config: Any) -> Any:
+    """A copy whose `quantization_config` is a dict, as it is until transformers has chosen a quantizer."""
+    (config := copy.deepcopy(config)).quantization_config = config.to_dict()["quantization_config"]
+    return config
+
+
+@_leaning_on("transformers")
 def brings_its_code(model: Any) -> bool:
     return model._auto_class is not None
 

@@ -1,4 +1,5 @@
-// Byte-sum codes in the layout of blocks: decoding into a dense panel, and fused with a product for a few rows of x.
+// Byte-sum codes and EXL3's in the layout of blocks: decoding into a dense panel, and fused with a product for a few
+// rows of x. H is the half bits of a weight.
 //
 // The lanes of a vector are the eighths of a tile's ring, and so eight outputs. All of them cut their states at the
 // same bits, and no sum runs across lanes.
@@ -23,9 +24,22 @@ using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 constexpr int kVectors = 16 / kLanes;  // that hold a tile's outputs
 
+// For numbers that are zero or normal in float16.
+Floats to_half(Floats x) { return Floats((Words(x) + 0xFFF + (Words(x) >> 13 & 1)) & ~0x1FFFu); }
+
 class Code {
  public:
-  explicit Code(const Spec& spec) : multiplier_(uint32_t(spec.index_hash)), mask_((1u << spec.L) - 1) {
+  // A weight is what `each_weight` gives, times `unit`, plus `offset`.
+  const float unit, offset;
+
+  explicit Code(const Spec& spec)
+      : unit(spec.mode == kBytesum ? 1 / float(128 * spec.V)
+             : spec.mode == kMul1  ? kMul1Unit
+                                   : 1),
+        offset(spec.mode == kMul1 ? kMul1Offset : 0),
+        multiplier_(uint32_t(spec.index_hash)),
+        increment_(uint32_t(spec.sign_hash)),
+        mask_((1u << spec.L) - 1) {
     for (int v = 0; v < 2; ++v)
       for (int i = 0; i < 4; ++i) {
         frame_[v][i] = int32_t(spec.frame[v][i]), packed_[v] |= uint32_t(uint8_t(frame_[v][i])) << 8 * i;
@@ -33,34 +47,51 @@ class Code {
       }
   }
 
-  // Calls `use(input, vector, weights)` for all of one tile of a group. The weights lack the code's unit.
-  template <int K, int V, class Use>
+  // Calls `use(input, vector, weights)` for all of one tile of a group.
+  template <int H, int V, bool kSumsBytes, class Use>
   __attribute__((always_inline)) void each_weight(const uint8_t* group, int tile, Use use) const {
+    constexpr int K = (H + 1) / 2;
     for (int first = 0; first < 8; first += kLanes) {
       Words words[K + 1];  // the lowest first: the lanes' own from last to first, and then the one before those
 #pragma GCC unroll 9
       for (int w = 0; w <= K; ++w)
 #pragma GCC unroll 8
         for (int lane = 0; lane < kLanes; ++lane) {
-          const int eighth = (first + lane + (w == K ? 7 : 0)) % 8;
-          uint32_t word;
-          std::memcpy(&word, group + 4 * ((4 * eighth + tile) * K + K - 1 - w % K), 4);
-          words[w][lane] = word;
+          if constexpr (H % 2) {
+            const auto half = [&](int i) {  // likewise counted from the lowest
+              uint16_t bits;
+              std::memcpy(&bits, group + 2 * (((first + lane + 8 - i / H) % 8 * 4 + tile) * H + H - 1 - i % H), 2);
+              return uint32_t{bits};
+            };
+            words[w][lane] = half(2 * w) | half(2 * w + 1) << 16;
+          } else {
+            const int eighth = (first + lane + (w == K ? 7 : 0)) % 8;
+            uint32_t word;
+            std::memcpy(&word, group + 4 * ((4 * eighth + tile) * K + K - 1 - w % K), 4);
+            words[w][lane] = word;
+          }
         }
 #pragma GCC unroll 32
       for (int p = 0; p < 32; p += V) {
-        const int low = (32 - p - V) * K, w = low / 32, shift = low % 32;
+        const int low = 16 * H - (p + V) * H / 2, w = low / 32, shift = low % 32;
         Words state = words[w] >> shift;
         if (shift > 16) state |= words[w + 1] << (32 - shift) % 32;
         const Words hash = (state & mask_) * multiplier_;
 #pragma GCC unroll 2
         for (int v = 0; v < V; ++v)
-          use((p & 2) * 4 + (p & 24) / 4 + (p + v) % 2, ((p & 4) * 2 + first) / kLanes, weigh(hash, v));
+          use((p & 2) * 4 + (p & 24) / 4 + (p + v) % 2, ((p & 4) * 2 + first) / kLanes,
+              kSumsBytes ? weigh(hash, v) : add_halves(hash + increment_));
       }
     }
   }
 
  private:
+  static Floats add_halves(Words hash) {
+    const Words z = (hash & 0x8FFF8FFF) ^ 0x3B603B60;
+    const auto widen = [](Words h) { return Floats((h & 0x8000) << 16 | ((h & 0x7FFF) + (112 << 10)) << 13); };
+    return to_half(widen(z) + widen(z >> 16));
+  }
+
   Floats weigh(Words hash, int v) const {
 #if defined(QKIT_AVX512) || defined(QKIT_AVX2)
     const __m256i pairs = _mm256_maddubs_epi16(__m256i(hash), _mm256_set1_epi32(int32_t(packed_[v])));
@@ -74,25 +105,26 @@ class Code {
 #endif
   }
 
-  uint32_t multiplier_, mask_, packed_[2] = {};
+  uint32_t multiplier_, increment_, mask_, packed_[2] = {};
   int32_t frame_[2][4];
   float centre_[2] = {};
 };
 
 using Tile = Floats[16][kVectors];  // by input
 
-template <int K, int V>
+template <int H, int V, bool kSumsBytes>
 void decode_tile(const Code& code, const uint8_t* group, int tile, Tile& out) {
   const Code own = code;  // so that no store can seem to change it
-  own.each_weight<K, V>(group, tile, [&](int input, int vector, Floats weights) { out[input][vector] = weights; });
+  own.each_weight<H, V, kSumsBytes>(group, tile,
+                                    [&](int input, int vector, Floats weights) { out[input][vector] = weights; });
 }
 
 // Adds a strip's products with one row of x to `out`, storing no weight.
-template <int K, int V>
+template <int H, int V>
 void accumulate(const Code& code, const uint8_t* strip, int64_t groups, const float* x, Floats (&out)[kVectors]) {
   Floats sums[2][kVectors] = {};
   for (int64_t tile = 0; tile < 4 * groups; ++tile, x += 16)
-    code.each_weight<K, V>(strip + tile / 4 * 128 * K, tile % 4, [&](int input, int vector, Floats weights) {
+    code.each_weight<H, V, true>(strip + tile / 4 * 64 * H, tile % 4, [&](int input, int vector, Floats weights) {
       sums[input % 2][vector] += weights * x[input];
     });
   for (int i = 0; i < kVectors; ++i) out[i] += sums[0][i] + sums[1][i];
@@ -121,18 +153,23 @@ __attribute__((always_inline)) inline void transpose(Floats (&m)[kLanes], std::i
 }
 
 struct Kernels {
-  decltype(&decode_tile<1, 1>) decode;
-  decltype(&accumulate<1, 1>) add;
+  decltype(&decode_tile<2, 1, true>) decode;
+  decltype(&accumulate<2, 1>) add;  // only for sums of bytes
 };
 
-template <int V, int K = 8 / V>
+template <int V, bool kSumsBytes, int H = 16 / V>
 Kernels kernels_up_to(int64_t wanted) {
-  if constexpr (K > 1)
-    if (wanted < K) return kernels_up_to<V, K - 1>(wanted);
-  return {decode_tile<K, V>, accumulate<K, V>};
+  constexpr int kNarrower = H - (V == 1 && kSumsBytes && H <= 8 ? 1 : 2);
+  if constexpr (H > 2)
+    if (wanted < H) return kernels_up_to<V, kSumsBytes, kNarrower>(wanted);
+  if constexpr (kSumsBytes) return {decode_tile<H, V, true>, accumulate<H, V>};
+  return {decode_tile<H, V, kSumsBytes>, nullptr};
 }
 
-Kernels kernels_for(const Spec& spec) { return spec.V == 2 ? kernels_up_to<2>(spec.K) : kernels_up_to<1>(spec.K); }
+Kernels kernels_for(const Spec& spec) {
+  if (spec.mode == k3inst || spec.mode == kMcg) return kernels_up_to<1, false>(spec.half_bits);
+  return spec.V == 2 ? kernels_up_to<2, true>(spec.half_bits) : kernels_up_to<1, true>(spec.half_bits);
+}
 
 }  // namespace
 
@@ -142,15 +179,16 @@ QKIT_API void qkit_bytesum_decode(ParallelFor run, const Spec* spec, const uint8
   const Code code(*spec);
   const auto decode = kernels_for(*spec).decode;
   const int64_t across = spec->across, stride = 64 * across;
-  const float unit = 1 / float(128 * spec->V);
+  const bool rounds = spec->mode == kMul1;
   for_each_task(run, count * across, kGrainWeights / 1024, [&](int64_t g) {
     Tile tiles[4];
-    for (int i = 0; i < 4; ++i) decode(code, trellis + (first * across + g) * 128 * spec->K, i, tiles[i]);
+    for (int i = 0; i < 4; ++i) decode(code, trellis + (first * across + g) * 64 * spec->half_bits, i, tiles[i]);
     float* corner = out + g / across * 16 * stride + g % across * 64;
     for (int vector = 0; vector < kVectors; ++vector)
       for (int input = 0; input < 64; input += kLanes) {
         Floats square[kLanes];
-        for (int i = 0; i < kLanes; ++i) square[i] = tiles[input / 16][input % 16 + i][vector] * unit;
+        for (int i = 0; i < kLanes; ++i) square[i] = tiles[input / 16][input % 16 + i][vector] * code.unit + code.offset;
+        for (int i = 0; rounds && i < kLanes; ++i) square[i] = to_half(square[i]);
         transpose(square, std::make_integer_sequence<int, kLanes>());
         for (int i = 0; i < kLanes; ++i)
           std::memcpy(corner + (vector * kLanes + i) * stride + input, &square[i], sizeof(Floats));
@@ -163,13 +201,15 @@ QKIT_API void qkit_bytesum_matmul(ParallelFor run, const Spec* spec, const uint8
                                   int64_t batch, int64_t out_features) {
   const Code code(*spec);
   const Kernels kernels = kernels_for(*spec);
-  const int64_t across = spec->across, group_bytes = 128 * spec->K;
-  const float unit = 1 / float(128 * spec->V);
+  const int64_t across = spec->across, group_bytes = 64 * spec->half_bits;
+  const bool is_fused = batch == 1 && kernels.add;
+  float offsets[kMostBatch] = {};
+  for (int64_t i = 0; code.offset != 0 && i < batch * 64 * across; ++i) offsets[i / (64 * across)] += code.offset * x[i];
   for_each_task(run, ceil_div(out_features, 16), kGrainWeights / (1024 * across) + 1, [&](int64_t number) {
     const uint8_t* strip = trellis + number * across * group_bytes;
     Floats sums[kMostBatch][kVectors] = {};
-    if (batch == 1) kernels.add(code, strip, across, x, sums[0]);
-    for (int64_t tile = 0; batch > 1 && tile < 4 * across; ++tile) {
+    if (is_fused) kernels.add(code, strip, across, x, sums[0]);
+    for (int64_t tile = 0; !is_fused && tile < 4 * across; ++tile) {
       Tile weights;
       kernels.decode(code, strip + tile / 4 * group_bytes, tile % 4, weights);
       for (int64_t b = 0; b < batch; ++b) {
@@ -183,7 +223,7 @@ QKIT_API void qkit_bytesum_matmul(ParallelFor run, const Spec* spec, const uint8
     }
     for (int64_t b = 0; b < batch; ++b)
       for (int64_t row = 0; row < std::min<int64_t>(16, out_features - 16 * number); ++row)
-        y[b * out_features + 16 * number + row] = sums[b][row / kLanes][row % kLanes] * unit;
+        y[b * out_features + 16 * number + row] = sums[b][row / kLanes][row % kLanes] * code.unit + offsets[b];
   });
 }
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.native import call
+from ..bytesum import EXL3_HASHES
 from ..factors import LARGEST_DENSE, factor, factor_order
 from ..reference.grouped import each_expert
 from ..spec import LAYOUTS, MatrixSpec
@@ -55,8 +56,19 @@ def hadamard(x: Tensor, transpose: bool) -> Tensor:
 def _fields(spec: MatrixSpec) -> Tensor:
     """`Spec` of matrix.h."""
     code, groups = spec.code, [size // side for size, side in zip(spec.padded_shape, spec.group, strict=True)]
-    hashes, frame = [*code.multipliers, 0][:2], [*itertools.chain(*code.frame), *[0] * 8][:8]
-    numbers = [code.L, code.K, code.V, code.mode_index, code.tlut_bits, *hashes, *frame, LAYOUTS.index(spec.layout)]
+    hashes = [*EXL3_HASHES.get(code.decode_mode, code.multipliers), 0][:2]
+    frame = [*itertools.chain(*code.frame or [[1] * 4]), *[0] * 8][:8]
+    numbers = [
+        code.L,
+        int(code.K),
+        int(2 * code.K),
+        code.V,
+        code.mode_index,
+        code.tlut_bits,
+        *hashes,
+        *frame,
+        LAYOUTS.index(spec.layout),
+    ]
     return torch.tensor([*numbers, spec.td_x, spec.td_y, *groups], device="cpu")
 
 

@@ -9,14 +9,17 @@ namespace qkit {
 
 constexpr int kPartialSums = Vec::width < 8 ? 8 : Vec::width;
 
-enum Mode : int64_t { kLut, k1mad, k2mad, k3inst, kQuantlut, kHyb, kLattice, kBytesum };
+// A `mul1` weight is its bytes' sum, less 510, times the first and plus the second. That is exact in float32.
+constexpr float kMul1Unit = 1774.0f / (1 << 18), kMul1Offset = 1534 * kMul1Unit - 1329.0f / 128;
+
+enum Mode : int64_t { kLut, k1mad, k2mad, k3inst, kQuantlut, kHyb, kLattice, kBytesum, kMcg, kMul1 };
 enum Layout : int64_t { kPlain, kKernel, kBlocks };
 
 // Filled by `_cpu/kernels.py`, in this order.
 struct Spec {
-  int64_t L, K, V;
+  int64_t L, K, half_bits, V;  // K is rounded down, and is whole but in `bytesum.cpp`
   Mode mode;
-  int64_t Q, index_hash, sign_hash, frame[2][4];  // a byte-sum code's multiplier is `index_hash`
+  int64_t Q, index_hash, sign_hash, frame[2][4];  // a computed code's multiplier is `index_hash`
   Layout layout;
   int64_t td_x, td_y, down, across;  // the last two count groups
 };
@@ -130,16 +133,18 @@ class Matrix : public Spec {
     return x;
   }
 
-  static float byte_sum(uint32_t z) {
-    return float(int(z & 255) + int(z >> 8 & 255) + int(z >> 16 & 255) + int(z >> 24) - 510) / 147.800537109375f;
-  }
+  static int centred(uint32_t z) { return int(z & 255) + int(z >> 8 & 255) + int(z >> 16 & 255) + int(z >> 24) - 510; }
+  static float byte_sum(uint32_t z) { return float(centred(z)) / 147.800537109375f; }
 
   // Both halves are normal float16 numbers, and their sum is zero or normal too, so integer rounding is enough.
   static float half_sum(uint32_t z) {
     const auto widen = [](uint32_t h) { return from_bits((h & 0x8000) << 16 | ((h & 0x7FFF) + (112 << 10)) << 13); };
-    const float sum = widen(z & 0xFFFF) + widen(z >> 16);
+    return to_half(widen(z & 0xFFFF) + widen(z >> 16));
+  }
+
+  static float to_half(float x) {
     uint32_t bits;
-    std::memcpy(&bits, &sum, sizeof bits);
+    std::memcpy(&bits, &x, sizeof bits);
     return from_bits((bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu);
   }
 
@@ -151,7 +156,10 @@ class Matrix : public Spec {
       case k2mad:
         return byte_sum(z + uint32_t(uint64_t{z} * 1664525 >> 32));
       case k3inst:
-        return half_sum(((s * 89226354u + 64248484u) & 0x8FFF8FFFu) ^ 0x3B603B60u);
+      case kMcg:
+        return half_sum((uint32_t(s * index_hash + sign_hash) & 0x8FFF8FFFu) ^ 0x3B603B60u);
+      case kMul1:
+        return to_half(float(centred(uint32_t(s * index_hash))) * kMul1Unit + kMul1Offset);
       case kBytesum: {
         float sum = 0;
         for (int i = 0; i < 4; ++i) sum += float(frame[v][i]) * (float(s * index_hash >> 8 * i & 255) - 127.5f);

@@ -30,7 +30,7 @@ def pack(states: Tensor, code: Code) -> Tensor:
 
 def unpack(packed: Tensor, code: Code, T: int) -> Tensor:
     """The int32 paths [..., T / V] of packed sequences of T weights."""
-    start = torch.arange(T // code.V, device=packed.device) * code.step_bits
+    start = torch.arange(1, T // code.V + 1, device=packed.device) * int(2 * code.K * code.V) // 2 - code.step_bits
     words = F.pad(packed.long() & 0xFFFF, (0, 2))
 
     def window(at: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def unpack(packed: Tensor, code: Code, T: int) -> Tensor:
         return three >> (48 - code.L - at % 16) & ((1 << code.L) - 1)
 
     # A window that passes the end of the ring takes its last bits from the start.
-    wrapped = (start + code.L - T * code.K).clamp(min=0)
+    wrapped = (start + code.L - int(T * code.K)).clamp(min=0)
     return (window(start) >> wrapped << wrapped | window(start[:1] * 0) >> (code.L - wrapped)).int()
 
 
@@ -73,15 +73,31 @@ def _turned(words: Tensor, bits: int) -> Tensor:
     return (wide << part | wide.roll(-1, -1) >> (16 - part)).to(torch.int16)
 
 
+def _in_pairs(words: Tensor, spec: MatrixSpec) -> Tensor:
+    """As words of 32 bits have them. At half a width those would straddle the eighths of a ring, so there are none."""
+    return words if spec.code.has_half else words.reshape(-1, 2).flip(1)
+
+
+def store_rings(rings: Tensor, spec: MatrixSpec) -> Tensor:
+    """For the layout of blocks: each tile's words, in order, as the `trellis` tensor."""
+    eighths = rings.reshape(-1, 4, 8, spec.trellis_shape[1] // 8).transpose(1, 2)
+    return _in_pairs(eighths, spec).reshape(spec.trellis_shape).contiguous()
+
+
+def load_rings(trellis: Tensor, spec: MatrixSpec) -> Tensor:
+    """The inverse of `store_rings`."""
+    eighths = _in_pairs(trellis, spec).reshape(-1, 8, 4, spec.trellis_shape[1] // 8)
+    return eighths.transpose(1, 2).reshape(spec.trellis_shape)
+
+
 def store_tiles(words: Tensor, spec: MatrixSpec) -> Tensor:
     """Packed tiles [tile rows, tile columns, words] as the `trellis` tensor."""
     if spec.layout == "kernel":
         down, across = words.shape[0] // 2, words.shape[1] // 2
         ring = _swap_bytes(words.contiguous().view(torch.uint8)).view(down, 2, across, 2, 32, spec.code.K)
         words = ring.permute(0, 2, 4, 3, 1, 5).flip(5).contiguous().view(-1).view(torch.int16)
-    elif spec.layout == "blocks":  # a state ends with its step's bits, as in EXL3; an eighth of a ring is K words of 32
-        rings = _turned(words, spec.code.L - spec.code.step_bits)
-        words = rings.reshape(-1, 4, 8, spec.code.K, 2).transpose(1, 2).flip(4)
+    elif spec.layout == "blocks":  # a state ends with its step's bits, as in EXL3
+        return store_rings(_turned(words, spec.code.L - spec.code.step_bits), spec)
     return words.reshape(spec.trellis_shape).contiguous()
 
 
@@ -92,8 +108,7 @@ def load_tiles(trellis: Tensor, spec: MatrixSpec) -> Tensor:
         groups = trellis.contiguous().view(torch.uint8).view(down // 2, across // 2, 32, 2, 2, spec.code.K)
         trellis = _swap_bytes(groups.flip(5).permute(0, 4, 1, 3, 2, 5)).view(torch.int16)
     elif spec.layout == "blocks":
-        rings = trellis.reshape(-1, 8, 4, spec.code.K, 2).flip(4).transpose(1, 2).reshape(down * across, -1)
-        trellis = _turned(rings, spec.code.step_bits - spec.code.L)
+        trellis = _turned(load_rings(trellis, spec), spec.code.step_bits - spec.code.L)
     return trellis.reshape(down, across, -1)
 
 

@@ -25,7 +25,12 @@ def _computed(s: Tensor, mode: str) -> Tensor:
     if mode == "2mad":
         z = (264435761 * s + 1013904223) & _WORD
         return _byte_sum((z + (1664525 * z >> 32)) & _WORD)
-    z = ((89226354 * s + 64248484) & 0x8FFF8FFF) ^ 0x3B603B60
+    multiplier, increment = bytesum.EXL3_HASHES[mode]
+    z = multiplier * s + increment
+    if mode == "mul1":  # exact in float32, and so rounded once
+        total = (z & 255) + (z >> 8 & 255) + (z >> 16 & 255) + (z >> 24 & 255)
+        return ((1024 + total).float() * (1774 / 2**18) - 1329 / 128).half().float()
+    z = (z & 0x8FFF8FFF) ^ 0x3B603B60
     return (_as_half(z & 0xFFFF) + _as_half(z >> 16)).half().float()
 
 

@@ -129,7 +129,7 @@ def foreign_tensors(model: Any, config: Mapping[str, Any], files: TensorFiles, d
 
 
 def no_known_layer(method: str) -> ValueError:
-    known = ", ".join(["qkit", "bitsandbytes", "mxfp4", *DECODERS])
+    known = ", ".join(["qkit", "bitsandbytes", "exl3", "mxfp4", *DECODERS])
     return ValueError(f"it has no layer of QTIP, nor of a quant_method among {known}; its quant_method is {method!r}")
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from ..hf.tensor_files import DamagedError, LazyTensors, TensorFiles
 from .adoption import under_model_names
 from .decoded import foreign_tensors, no_known_layer, own_tensors
 from .description import METHOD, formats_in, ties_head
+from .foreign.base import CONTAINERS
 from .foreign.codes import DECODERS
 from .foreign.format_hooks import read_layers
 
@@ -150,9 +151,12 @@ def open_dense(
     """As `open_model`, but every layer is decoded as it is read: to `rounding`, or else to the model's own dtype."""
     if not is_quantized(config):
         return open_model(folder, copy.deepcopy(config), dtype, trust, files)
-    model = _empty_model(folder, dense_config(config), dtype, trust, files)
+    is_padded = quant_method(config) in [each.format.name for each in CONTAINERS if each.is_the_output]
+    packed = None
+    if quant_method(config) == METHOD or is_padded:  # only the model knows the sizes of such layers
+        packed = open_model(folder, copy.deepcopy(config), None, trust, files)
+    model = _empty_model(folder, dense_config(packed.model.config if packed else config), dtype, trust, files)
     rounding = rounding or config.dtype or model.dtype
-    packed = open_model(folder, copy.deepcopy(config), None, trust, files) if quant_method(config) == METHOD else None
     with _refusing(folder, config):
         stored = (
             own_tensors(model, packed, rounding)
@@ -182,19 +186,15 @@ def _check_room(folder: Path, opened: Opened, device: torch.device) -> None:
         )
 
 
-def _filled(folder: Path, config: Any, opened: Opened, device: torch.device) -> Any:
-    model, expected = opened.model, opened.model.state_dict(keep_vars=True)
-    with _refusing(folder, config):
-        if absent := [name for name in expected if name not in opened.sources]:
-            raise ValueError(f"{absent[0]} is missing")
-        state = {
-            name: nn.Parameter(tensor, expected[name].requires_grad) if name in opened.parameters else tensor
-            for name, tensor in opened.read(opened.sources, device)
-        }
-        for name, source in opened.sources.items():  # not `load_state_dict`, which would hold both forms of a weight
-            owner, _, key = name.rpartition(".")
-            setattr(model.get_submodule(owner), key, state[source])
-    return model
+def fill(opened: Opened, names: Collection[str], device: torch.device) -> None:
+    """Gives the model these of its tensors. `load_state_dict` would hold both forms of a weight."""
+    state = dict(opened.read(names, device))
+    for name in names:
+        (owner, _, key), source = name.rpartition("."), opened.sources[name]
+        module = opened.model.get_submodule(owner)
+        if name in opened.parameters and not isinstance(state[source], nn.Parameter):
+            state[source] = nn.Parameter(state[source], getattr(module, key).requires_grad)
+        setattr(module, key, state[source])
 
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
@@ -206,4 +206,8 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype | None, tr
     if (method := quant_method(config)) in DECODERS:
         _check_room(folder, opened, device)
         warn_slow_again(f"{method} weights are decoded to {opened.model.dtype} as they load, so they save no memory")
-    return _filled(folder, config, opened, device).to(device).eval()
+    with _refusing(folder, config):
+        if absent := [name for name in opened.model.state_dict() if name not in opened.sources]:
+            raise ValueError(f"{absent[0]} is missing")
+        fill(opened, opened.sources, device)
+    return opened.model.to(device).eval()

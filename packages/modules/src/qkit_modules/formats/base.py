@@ -198,6 +198,10 @@ class WeightFormat(ABC):
         """With the diagonal of each expert's sensitivity, [experts, out]."""
         return self.quantize_stack(weights, hessians, seed)
 
+    def for_gates_and_ups(self, experts: int) -> WeightFormat:
+        """The format of a stack whose matrices are each a gate above an up, if that must be another."""
+        return self
+
     def stored_stack(self, experts: int) -> dict[str, Tensor]:
         raise NotImplementedError(f"{type(self).__name__} cannot hold experts")
 

@@ -164,7 +164,7 @@ class TrellisFormat(WeightFormat):
 
     def constants(self) -> dict[str, Tensor]:
         spec, code = self.spec, self.spec.code
-        numbers = [code.L, code.K, code.V, code.mode_index, code.tlut_bits, *code.multipliers]
+        numbers = [code.L, int(code.K), code.V, code.mode_index, code.tlut_bits, *code.multipliers]
         numbers += [int(spec.layout == "kernel"), spec.td_x, spec.td_y]
         numbers += [*itertools.chain(*code.frame), *(spec.blocks if spec.layout == "blocks" else ())]
         settings = {"code": numbers, "rcp": spec.rcp, "tp_rank": spec.tp_rank}

@@ -58,6 +58,7 @@ class Stored(LazyTensors):
     ) -> None:
         """Unless it `converts`, only the given `rules` apply."""
         self.model, self.tensors, self.unused = model, tensors, list[str]()
+        self.converts = converts
         self.rules = get_model_conversion_mapping(model) if converts else rules
         self.converters = {key: r for r in self.rules if isinstance(r, WeightConverter) for key in r.source_patterns}
         self._renamings = [rule for rule in self.rules if isinstance(rule, WeightRenaming)]

@@ -44,7 +44,8 @@ def _packing(recipe: Recipe, end: End, wish: Wish, is_table: bool, extra: int) -
     if wish is None:
         return f"it is packed only if {option} or a pattern asks"
     if wish == DENSE:
-        return BY_RECIPE if recipe.leaves_out(end.name) else "16 bits were asked for"
+        why = f"format {recipe.format} keeps it dense" if recipe.container and is_table else "16 bits were asked for"
+        return BY_RECIPE if recipe.leaves_out(end.name) else why
     if end.objection:
         return end.objection
     if wish == _BY_RULE:
@@ -70,7 +71,7 @@ def plan_ends(
     wishes: dict[str, Wish] = {}
     for end in tables:
         named = math.ceil(recipe.bits_for(end.name)) if recipe.singles_out(end.name, layers) else None
-        wishes[end.name] = _wish(recipe, end, recipe.embedding_bits, named)
+        wishes[end.name] = DENSE if recipe.container else _wish(recipe, end, recipe.embedding_bits, named)
     if head:
         wishes[head.name] = _wish(recipe, head, recipe.head_bits, _BY_RULE if recipe.names(head.name) else None)
     decided: dict[str, Packing | str | None] = {
@@ -78,7 +79,7 @@ def plan_ends(
     }
     if head:
         decided[head.name] = _packing(recipe, head, wishes[head.name], False, _HEAD_EXTRA)
-    if not (head and tied_to):
+    if not (head and tied_to) or recipe.container:
         return decided
 
     # A tied pair is stored once, at the width that was given for either, unless each has a width of its own.

@@ -27,6 +27,7 @@ from ..hf.folder import (
 )
 from ..hf.stream import Stream, fits
 from ..hf.swap import set_tied
+from . import foreign_output
 from .calibration import tokens as calibration
 from .calibration.tokens import Calibration, Progress
 from .output import summary, write_tensors
@@ -190,7 +191,8 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
     if job.calibration is not None:
         tokens = calibration.from_file(model, job.calibration, source.tokenizer, budget, context)
     plan = plan_model(model, recipe, sized=size is not None)
-    room = 0 if size is None else room_within(size, opened, plan)
+    headers = foreign_output.check_plan(model, plan) if recipe.container else 0
+    room = 0 if size is None else room_within(size - headers, opened, plan)
     fits_twice = fits(2 * stream.size, device)
     _check_room(job, plan, stream)
 
@@ -224,9 +226,13 @@ def write_checkpoint(job: Job, progress: Progress) -> Written | None:
             set_tied(model, False)
 
         def write(draft: Path) -> None:
-            write_tensors(draft, opened, run)
+            if recipe.container:
+                settings = foreign_output.write_folder(draft, recipe.container, opened, run, keys)
+            else:
+                write_tensors(draft, opened, run)
+                settings = describe(formats, plan.tied is not None)
             files = _files(job, source, sum(path.stat().st_size for path in weight_files(draft)), {})
-            writing.write_settings(draft, model, files, describe(formats, plan.tied is not None))
+            writing.write_settings(draft, model, files, settings)
             source.check_unchanged()
 
         destination.save(folder, work.folder, write, {"layers": layers, "dense": plan.dense, KEYS: keys}, job.overwrite)

@@ -174,6 +174,7 @@ def _plan_experts(owner: str, module: Any, recipe: Recipe) -> dict[str, WeightFo
             return BY_RECIPE
         if not format.stacks:
             return f"format {format.name} cannot hold experts"
+        format = format.for_gates_and_ups(len(stack)) if name == "gate_up_proj" else format
         if sum(tensor.nbytes for tensor in format.stored_stack(len(stack)).values()) >= 2 * stack.numel():
             return TOO_SMALL
         formats[f"{owner}.{name}"] = format
@@ -261,7 +262,8 @@ def plan_model(model: Any, recipe: Recipe, sized: bool = False, runs: bool = Tru
     blind = {name for name in plan.formats if name in asked or parameter_name(name) != name}  # no text measures them
     for name in [name for name in plan.formats if name not in blind]:
         if choice := (own[name].choice if sized else None) if name in own else recipe.choice_for(name, sized):
-            plan.choices[name] = choice
+            is_usual = type(choice.format(plan.formats[name].shape, choice.tried)) is type(plan.formats[name])
+            plan.choices.update({name: choice} if is_usual else {})
     if plan.formats.keys() - own.keys() or not is_causal(model):
         plan.uncalibrated.update(own, asked.keys() & blind)
     sharing = [name for name, packing in packings.items() if packing is None]

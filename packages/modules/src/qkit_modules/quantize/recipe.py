@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from ..checkpoints.foreign.base import Container, container_for
 from ..formats import WeightFormat, format_named
 from ..hf.text import read_text
 
@@ -95,6 +96,12 @@ class Recipe:
             if bits not in (None, AUTO) and (type(bits) is not int or bits not in (*END_FORMAT.widths, DENSE)):
                 raise ValueError(f"{key} must be a whole number from 1 to 8, 16 for dense, or {AUTO!r}, got {bits!r}")
         rules = Rule(()), *self.layers
+        if self.container and (others := {rule.format for rule in self.layers} - {None, self.format}):
+            raise ValueError(
+                f"with format {self.format!r}, every rule must have that format, got {min(map(str, others))!r}"
+            )
+        if self.container and self.embedding_bits not in (None, AUTO, DENSE):
+            raise ValueError(f"embedding_bits must be 16 for format {self.format!r}, got {self.embedding_bits!r}")
         for rule in rules:
             self._plan(rule, (1, 1))
         for code, users in (self.code, rules), *((rule.code, [rule]) for rule in self.layers):
@@ -112,6 +119,11 @@ class Recipe:
             rules.append(Rule(_patterns("match", entry.pop("match", None)), **entry))
         settings |= {key: _patterns(key, settings.get(key, ())) for key in ("include", "exclude")}
         return cls(**settings, layers=tuple(rules))
+
+    @property
+    def container(self) -> Container | None:
+        """That of another tool, if the result must fit its files: dense embeddings, and all else in this format."""
+        return container if (container := container_for(format_named(self.format))).is_the_output else None
 
     def _choice(self, rule: Rule) -> tuple[type[WeightFormat], float]:
         kind = format_named(self.format if rule.format is None else rule.format)
@@ -154,7 +166,9 @@ class Recipe:
         return self._choice(self._rule(name) or Rule(()))[1]
 
     def end_format(self, name: str, is_table: bool, shape: tuple[int, int], width: int) -> WeightFormat:
-        rule = replace(self._rule(name) or Rule(()), format=END_FORMAT.name, bits=width)
+        rule = replace(
+            self._rule(name) or Rule(()), format=self.format if self.container else END_FORMAT.name, bits=width
+        )
         return END_FORMAT.plan_table(shape, width, rule.effort or self.effort) if is_table else self._plan(rule, shape)
 
     def choice_for(self, name: str, sized: bool) -> Choice | None:

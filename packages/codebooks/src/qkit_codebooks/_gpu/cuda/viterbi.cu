@@ -3,9 +3,11 @@
 //
 // Write a state as s = d * G + j, with G overlaps j and 2^STEP_BITS branches d. Only the best cost of each overlap
 // survives a step:   best[t + 1][j] = min over d of best[t][s >> STEP_BITS] + |c(s) - x_t|^2.
-// Every `best` goes to global memory, and the trace-back recomputes each arg-min, so the hot loop tracks no index.
+// Every `best` goes to global memory, and the trace-back recomputes each arg-min, so the hot loop tracks no index. With
+// few branches that traffic would bound the search. So if TAGGED, each cost carries d in its lowest bits through the
+// minimum, and only those are kept.
 //
-// Defined by the launcher: L, STEP_BITS, V, SEQS, THREADS, Value (the table's type) and RESIDENT.
+// Defined by the launcher: L, STEP_BITS, V, SEQS, THREADS, Value (the table's type), RESIDENT and TAGGED.
 
 constexpr int G = 1 << (L - STEP_BITS), BRANCHES = 1 << STEP_BITS;
 // A thread owns four neighbouring overlaps, which have the same predecessors. Where there are fewer such quads than
@@ -51,7 +53,7 @@ __device__ __forceinline__ void advance(const Quad* near, const Quad* far, const
   const int quad = round * THREADS + threadIdx.x / SPLIT, lane_branch = threadIdx.x % SPLIT;
   for (int i = 0; i < 4; ++i)
     for (int q = 0; q < SEQS; ++q) out[i].of[q] = kInfinity;
-#pragma unroll 2
+#pragma unroll(TAGGED ? 4 : 2)
   for (int trip = 0; trip < TRIPS; trip += UNROLL) {
     const int row = round * TRIPS + trip;
     const Quad* table = (row < RESIDENT ? near : far) + row * THREADS + threadIdx.x;
@@ -67,6 +69,10 @@ __device__ __forceinline__ void advance(const Quad* near, const Quad* far, const
         for (int q = 0; q < SEQS; ++q) {
           float cost = before.of[q] + norm;
           for (int v = 0; v < V; ++v) cost += c[v] * slope[q][v];
+          if (TAGGED) {  // `slope` is x itself
+            const float gap = c[0] - slope[q][0];
+            cost = __int_as_float(__float_as_int(fmaf(gap, gap, before.of[q])) & -BRANCHES | trip + u);
+          }
           if (u % 2)
             out[i].of[q] = least(out[i].of[q], held[i].of[q], cost);
           else
@@ -108,6 +114,25 @@ __device__ __forceinline__ void trace_back(const Quad* near, const Quad* far, co
   }
 }
 
+// Takes the tags off a quad's costs, and keeps them in four bits each, as [step][sequence][quad].
+__device__ __forceinline__ void keep_tags(Costs (&costs)[4], unsigned short* tags) {
+  for (int q = 0; q < SEQS; ++q) {
+    u32 four = 0;
+    for (int i = 0; i < 4; ++i) {
+      const int bits = __float_as_int(costs[i].of[q]);
+      four |= (bits & BRANCHES - 1) << 4 * i, costs[i].of[q] = __int_as_float(bits & -BRANCHES);
+    }
+    tags[q * QUADS] = four;
+  }
+}
+
+__device__ __forceinline__ void follow_tags(const unsigned short* tags, u32 j, int steps, int* states) {
+  for (int t = steps - 1; t >= 0 && threadIdx.x % 32 == 0; --t) {
+    states[t] = (tags[i64(t) * SEQS * QUADS + j / 4] >> j % 4 * 4 & 15) * G + j;
+    j = states[t] >> STEP_BITS;
+  }
+}
+
 // `arranged` is the table as [ROUNDS][TRIPS][THREADS] quads. At L = 16 it is larger than shared memory, and L2 alone
 // cannot feed the loop, so its first RESIDENT rows stay in shared memory.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -116,7 +141,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Costs* best = reinterpret_cast<Costs*>(shared_memory);
   Quad* resident = reinterpret_cast<Quad*>(best + G);
   for (int i = threadIdx.x; i < RESIDENT * THREADS; i += THREADS) resident[i] = arranged[i];
-  history += blockIdx.x * steps * G;
+  unsigned short* tags = reinterpret_cast<unsigned short*>(history) + blockIdx.x * steps * SEQS * QUADS;
+  if (!TAGGED) history += blockIdx.x * steps * G;
 
   for (i64 first = i64(blockIdx.x) * SEQS; first < rows; first += i64(gridDim.x) * SEQS) {
     Costs after[ROUNDS][4];
@@ -134,7 +160,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       for (int q = 0; q < SEQS; ++q) {
         offset[q] = 0;
         for (int v = 0; v < V; ++v) {
-          slope[q][v] = -2 * next[q][v], offset[q] += next[q][v] * next[q][v];
+          slope[q][v] = (TAGGED ? 1 : -2) * next[q][v], offset[q] += next[q][v] * next[q][v];
           next[q][v] = x[(min(first + q, rows - 1) * steps + min(i64(t) + 1, steps - 1)) * V + v];
         }
       }
@@ -142,14 +168,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       if (threadIdx.x % SPLIT == 0)
         for (int r = 0; r < ROUNDS; ++r)
           for (int i = 0; i < 4; ++i) {
-            for (int q = 0; q < SEQS; ++q) after[r][i].of[q] += offset[q];
+            for (int q = 0; q < SEQS && !TAGGED; ++q) after[r][i].of[q] += offset[q];
             best[4 * (r * THREADS + threadIdx.x / SPLIT) + i] = after[r][i];
           }
       __syncthreads();
       if (t == steps) break;
-      for (int j = threadIdx.x; j < G; j += THREADS) history[i64(t) * G + j] = best[j];
+      for (int j = threadIdx.x; j < G && !TAGGED; j += THREADS) history[i64(t) * G + j] = best[j];
 #pragma unroll
-      for (int r = 0; r < ROUNDS; ++r) advance(resident, arranged, best, slope, r, after[r]);
+      for (int r = 0; r < ROUNDS; ++r) {
+        advance(resident, arranged, best, slope, r, after[r]);
+        if (TAGGED) keep_tags(after[r], tags + i64(t) * SEQS * QUADS + r * THREADS + threadIdx.x);
+      }
     }
     for (int q = threadIdx.x / 32; q < SEQS && first + q < rows; q += THREADS / 32) {
       int end = 0;
@@ -161,7 +190,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
           if (best[j].of[q] < lowest) lowest = best[j].of[q], end = j;
         end = warp_choice(lowest, end);
       }
-      trace_back(resident, arranged, x + (first + q) * steps * V, history, q, end, steps, states + (first + q) * steps);
+      int* path = states + (first + q) * steps;
+      if (TAGGED)
+        follow_tags(tags + q * QUADS, end, steps, path);
+      else
+        trace_back(resident, arranged, x + (first + q) * steps * V, history, q, end, steps, path);
     }
   }
 }

@@ -11,6 +11,7 @@ from ..._runtime.nvrtc import C_TYPES, Kernel, aligned
 
 # The costs of every step are kept for the trace-back; this bounds them, at the price of idle processors.
 HISTORY_BYTES = 5 << 28
+_TAGGED_FROM = 14  # the costs of a shorter trellis stay in the L2 cache
 
 
 @functools.lru_cache(maxsize=256)
@@ -26,6 +27,7 @@ def plan(L: int, k: int, V: int, dtype: torch.dtype, seqs: int, card: Card) -> K
     cost_bytes, row_bytes = 4 * overlaps * seqs, threads * 4 * V * dtype.itemsize
     resident = min((1 << L) // (4 * threads), (card.shared_bytes - cost_bytes) // row_bytes // 4 * 4)
     defines = {"L": L, "STEP_BITS": k, "V": V, "SEQS": seqs, "THREADS": threads, "RESIDENT": resident}
+    defines["TAGGED"] = int(V == 1 and k <= 4 and split == 1 and L >= _TAGGED_FROM)
     size = cost_bytes + resident * row_bytes
     return Kernel(("viterbi",), defines | {"Value": C_TYPES[dtype]}, threads, size)
 
@@ -40,11 +42,12 @@ def viterbi(x: Tensor, values: Tensor, L: int, k: int, overlap: Tensor | None, s
         return False
     seqs, overlaps = kernel.defines["SEQS"], 1 << (L - k)
     per_processor = max(min(card.shared_bytes // kernel.shared_bytes, 512 // kernel.threads), 1)
-    affordable = max(HISTORY_BYTES // (4 * steps * overlaps * seqs), 1)
+    kept = overlaps // 8 if kernel.defines["TAGGED"] else overlaps  # floats for each step
+    affordable = max(HISTORY_BYTES // (4 * steps * kept * seqs), 1)
     blocks = min((rows + seqs - 1) // seqs, card.processors * per_processor, affordable)
 
     split, quads = max(4 * kernel.threads // overlaps, 1), min(overlaps // 4, kernel.threads)
     arranged = values.view((1 << k) // split, split, -1, quads, 4 * V).permute(2, 0, 3, 1, 4)
-    history = x.new_empty(blocks, steps, overlaps, seqs)
+    history = x.new_empty(blocks, steps, kept, seqs)
     nvrtc.launch(kernel, x.device, (blocks, 1), aligned(arranged), x, overlap, states, history, rows, steps)
     return True

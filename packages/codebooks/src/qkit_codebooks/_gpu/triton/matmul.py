@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._runtime.triton_launch import launch
+from ...bytesum import EXL3_HASHES
 from ...spec import MatrixSpec
 
 BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_BATCH = 16, 64, 16
@@ -27,7 +28,10 @@ def _window(
         if 8 * i < L + 7:
             byte = (at // 8 + i) % BYTES
             if LAYOUT == "blocks":
-                inside = (byte // (4 * K) * 4 + across % 4) * (4 * K) + (byte % (4 * K) ^ 3)
+                # At half a width an eighth has words of two bytes, and otherwise of four.
+                inside = (byte // (BYTES // 8) * 4 + across % 4) * (BYTES // 8) + (
+                    byte % (BYTES // 8) ^ (3 - BYTES // 8 % 4)
+                )
                 place = (down.to(tl.int64) * groups + (across // 4).to(tl.int64)) * (4 * BYTES) + inside.to(tl.int64)
             elif LAYOUT == "kernel":
                 inside = (byte // K * 4 + across % 2 * 2 + down % 2) * K + K - 1 - byte % K
@@ -66,8 +70,12 @@ def _value(
     elif MODE == "2mad":
         z = s * 264435761 + 1013904223
         value = _byte_sum(z + ((z.to(tl.uint64) * 1664525) >> 32).to(tl.uint32))
-    elif MODE == "3inst":
-        z = ((s * 89226354 + 64248484) & 0x8FFF8FFF) ^ 0x3B603B60
+    elif MODE == "mul1":
+        z = s * INDEX_HASH
+        total = ((z & 255) + ((z >> 8) & 255) + ((z >> 16) & 255) + (z >> 24) + 1024).to(tl.float32)
+        value = (total * (1774 / 2**18) - 1329 / 128).to(tl.float16).to(tl.float32)
+    elif MODE == "3inst" or MODE == "mcg":
+        z = ((s * INDEX_HASH + SIGN_HASH) & 0x8FFF8FFF) ^ 0x3B603B60
         value = (_as_half(z & 0xFFFF) + _as_half(z >> 16)).to(tl.float16).to(tl.float32)
     else:
         # s * (s + 1) in its low 16 bits. As a plain product it is narrowed to packed 16-bit instructions, and such a
@@ -95,8 +103,8 @@ def _weights(
     L: tl.constexpr, K: tl.constexpr, V: tl.constexpr, MODE: tl.constexpr, Q: tl.constexpr, INDEX_HASH: tl.constexpr,
     SIGN_HASH: tl.constexpr, TD_X: tl.constexpr, TD_Y: tl.constexpr, LAYOUT: tl.constexpr,
 ):  # fmt: skip
-    """D[row, column] as float32; outside the matrix, its nearest entry."""
-    RING: tl.constexpr = TD_X * TD_Y * K
+    """D[row, column] as float32; outside the matrix, its nearest entry. Here K counts half bits."""
+    RING: tl.constexpr = TD_X * TD_Y * K // 2
     BYTES: tl.constexpr = (RING + 15) // 16 * 2
     # Unsigned, so that a division is one shift.
     row, column = tl.broadcast(tl.minimum(row, m - 1).to(tl.uint32), tl.minimum(column, n - 1).to(tl.uint32))
@@ -106,12 +114,12 @@ def _weights(
     else:
         halves = r // 8 * 4 + c // 8 * 2 if LAYOUT == "blocks" else c // 8 * 4 + r // 8 * 2
         position = r % 8 * 32 + c // 2 % 4 * 8 + halves + c % 2
-    at = position // V * (K * V)
+    at = position // V * (K * V // 2)
     if LAYOUT == "blocks":  # a state ends with its step's bits
-        at += RING + K * V - L
-    s = _window(trellis, row // TD_X, column // TD_Y, groups, at, L, K, BYTES, LAYOUT)
+        at = (position // V + 1) * (K * V) // 2 + (RING - L)
+    s = _window(trellis, row // TD_X, column // TD_Y, groups, at, L, K // 2, BYTES, LAYOUT)
     if RING % 16 != 0:  # the ring ends before its last word does
-        head = _window(trellis, row // TD_X, column // TD_Y, groups, at * 0, L, K, BYTES, LAYOUT)
+        head = _window(trellis, row // TD_X, column // TD_Y, groups, at * 0, L, K // 2, BYTES, LAYOUT)
         wrapped = tl.maximum(at + L, RING) - RING
         s = ((s >> wrapped) << wrapped) | (head >> (L - wrapped))
     return _value(s, position % V, tlut, MODE, V, Q, INDEX_HASH, SIGN_HASH)
@@ -155,10 +163,11 @@ def matmul_kernel(
 @functools.cache
 def constants(spec: MatrixSpec) -> dict[str, Any]:
     code = spec.code
+    hashes = EXL3_HASHES.get(code.decode_mode, code.multipliers)
     frame = sum(entry + 8 << 5 * i for i, entry in enumerate(itertools.chain(*code.frame)))
     return {
-        "L": code.L, "K": code.K, "V": code.V, "MODE": code.decode_mode, "Q": code.tlut_bits,
-        "INDEX_HASH": code.multipliers[0], "SIGN_HASH": frame or code.multipliers[1],
+        "L": code.L, "K": int(2 * code.K), "V": code.V, "MODE": code.decode_mode, "Q": code.tlut_bits,
+        "INDEX_HASH": hashes[0], "SIGN_HASH": frame or hashes[1],
         "TD_X": spec.td_x, "TD_Y": spec.td_y, "LAYOUT": spec.layout,
         "ROWS": BLOCK_ROWS, "COLUMNS": BLOCK_COLUMNS,
     }  # fmt: skip

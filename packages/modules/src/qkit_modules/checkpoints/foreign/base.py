@@ -14,6 +14,7 @@ class Container:
     """How another tool stores the layers of one of our formats. A subclass that names its `format` is registered."""
 
     format: type[WeightFormat]
+    is_the_output = False  # whether `qkit quantize` writes that tool's folder for this format, and not one of ours
 
     def __init_subclass__(cls) -> None:
         if "format" in vars(cls):
@@ -31,6 +32,25 @@ class Container:
         """That checkpoint's tensors for the layer `name`, or None if it has no such layers."""
         return None
 
+    def fitted(self, name: str, weight: QuantizedWeight, shape: tuple[int, int]) -> QuantizedWeight:
+        """For a tool that stores a padded size: the layer at the shape that the model has."""
+        return weight
+
+    def stacked(self, name: str, matrices: Sequence[QuantizedWeight], experts: int) -> QuantizedWeight | None:
+        """For experts that are stored one by one, if their stack is not their tensors one after another."""
+        return None
+
+    # If it `is_the_output`.
+
+    def folder_config(self, layers: Sequence[Any], head: Any) -> dict[str, Any]:
+        """The `quantization_config`, from each layer's format and number of weights, and the head's format or None."""
+        raise NotImplementedError
+
+    def folder_tensors(self, weight: QuantizedWeight, names: Sequence[Sequence[str]] | str) -> dict[str, Tensor]:
+        """Those of a linear layer with this name, or of a stack whose experts' matrices have these."""
+        raise NotImplementedError
+
 
 def container_for(kind: type[WeightFormat]) -> Container:
-    return next((each for each in CONTAINERS if issubclass(kind, each.format)), Container())
+    """That of the nearest class that has one."""
+    return next((each for base in kind.__mro__ for each in CONTAINERS if each.format is base), Container())

@@ -9,8 +9,9 @@ extern "C" __global__ void __launch_bounds__(256) decode_chunks(const u32* bits,
   const u32 lane = threadIdx.x % 32, chunk = blockIdx.x * 8 + threadIdx.x / 32;
   if (chunk >= chunks) return;
   u32 own[K];
-  load_words<K>(own, bits + i64(chunk) * CHUNK_WORDS + lane * K);
-  const LaneBits lane_bits(own);
+  bits += i64(chunk) * CHUNK_WORDS;
+  if (HALF_BITS % 2 == 0) load_words<K>(own, bits + lane * K);
+  const LaneBits lane_bits = HALF_BITS % 2 ? LaneBits::at(bits) : LaneBits(own);
   const u32 strip = chunk / u32(across), is_odd = lane % 2;
   out += (16 * i64(strip) + lane / 4) * 8 * across + 8 * (chunk - strip * u32(across)) + lane % 4 / 2 * 4 + is_odd;
 #pragma unroll

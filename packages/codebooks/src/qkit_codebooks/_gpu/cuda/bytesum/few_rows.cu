@@ -42,7 +42,7 @@ DEVICE RunUnit spread(const float (&v)[4], u32* high, u32* low) {
     const int at = (2 * (first_pair + i / 2 * 2) + i % 2) / V;
     high[at] = framed.high, low[at] = framed.low, centre += framed.centre;
   }
-  return {top * (Framed::UNIT / Framed::LIMIT), 255 * __reduce_add_sync(WARP, centre)};
+  return {top * (Framed::UNIT / Framed::LIMIT), Framed::excess(__reduce_add_sync(WARP, centre))};
 }
 
 DEVICE void multiply(u32 (&c)[4], const LaneBits& bits, const u32* right) {
@@ -87,12 +87,12 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1) few_rows(const 
   const int last = band.rows ? end : begin, last_chunk = min(2 * last, chunks);
   const uint4* bits = reinterpret_cast<const uint4*>(tile.strip(job, band.expert, 0)) + lane;
   const InScale* su = matrix.su + i64(band.expert) * job.inputs;
-  const u32 pitch = chunks * 8 * K, upper = tile.first + 128 <= matrix.outputs ? 4 * pitch : 0;
+  const u32 pitch = chunks * CHUNK_PIECES, upper = tile.first + 128 <= matrix.outputs ? 4 * pitch : 0;
   // Past the outputs' end it repeats, and no sum keeps that. Past the inputs' end the old bits stay, and meet zeros.
   const auto fetch = [&](int first, int run) {
 #pragma unroll
     for (int strip = first; strip < first + TOGETHER; ++strip) {
-      const uint4* from = bits + (strip / 4 * upper + strip % 4 * pitch + 16 * K * run);
+      const uint4* from = bits + (strip / 4 * upper + strip % 4 * pitch + 2 * CHUNK_PIECES * run);
       copy_chunks<2>(address(own.bits[strip % AHEAD]) + 16 * lane, from, last_chunk - 2 * run);
     }
     commit_copies();

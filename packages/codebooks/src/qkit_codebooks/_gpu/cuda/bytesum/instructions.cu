@@ -8,6 +8,12 @@ DEVICE u32 pick_bytes(u32 a, u32 b, u32 selectors) {
   return a;
 }
 
+// (a & kept) ^ flipped, which the compiler would do in two instructions.
+DEVICE u32 masked(u32 a, u32 kept, u32 flipped) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(a) : "r"(kept), "r"(flipped));
+  return a;
+}
+
 // Of unsigned bytes with signed ones.
 DEVICE int dot(u32 a, u32 b, int sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));

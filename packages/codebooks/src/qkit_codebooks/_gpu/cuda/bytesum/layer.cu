@@ -58,7 +58,7 @@ struct Tile {
   DEVICE const u32* strip(const Job& job, int expert, int number) const {
     const int strips = job.matrix[matrix].outputs / 16;
     return job.matrix[matrix].bits +
-           (i64(expert) * strips + min(first / 16 + number, strips - 1)) * (job.inputs / 2 * K);
+           (i64(expert) * strips + min(first / 16 + number, strips - 1)) * (job.inputs / 64 * CHUNK_WORDS);
   }
 };
 

@@ -53,7 +53,7 @@ struct Product {
 
   DEVICE void fetch_bits(u32 stage) {
     copy_chunks<SPAN>(address(shared.ring.bits[warp][stage]) + 16 * lane, bits, unfetched);
-    bits += 8 * K * SPAN, unfetched -= SPAN;
+    bits += CHUNK_PIECES * SPAN, unfetched -= SPAN;
   }
 
 #ifdef WGMMA

@@ -7,6 +7,7 @@ import torch
 
 from ...._runtime.cards import Card
 from ...._runtime.nvrtc import C_TYPES, Kernel
+from ....bytesum import EXL3_HASHES
 from ....code import Code
 from ..tall import wgmma_defines
 from .tilings import Few, Many, Sizes, few_tiling, many_tiling
@@ -17,6 +18,7 @@ MOST_ROWS_BY_MMA = 256  # beyond which, without wgmma, decoding once for the lib
 _PREFETCHED_BYTES = 3 << 20  # of one launch; more would hold up the one before it
 _TYPES = C_TYPES | {torch.int16: "short", torch.int32: "int", torch.int64: "i64"}
 _FOR_LIBRARY, _FOR_FLOATS, _FOR_INTEGERS = range(3)
+_KINDS = {"bytesum": 0, "mul1": 1}  # as `states.cu` numbers them
 
 
 class Build(NamedTuple):
@@ -56,9 +58,12 @@ class Plan(NamedTuple):
 
 
 def _code_defines(code: Code) -> dict[str, Any]:
-    rows = [int.from_bytes(bytes(entry % 256 for entry in row), "little") for row in (*code.frame, [0])]
-    numbers = {"MULTIPLIER": code.multipliers[0], "FRAME_0": rows[0], "FRAME_1": rows[1]}
-    return {"L": code.L, "K": code.K, "V": code.V} | {name: f"{value:#x}u" for name, value in numbers.items()}
+    frame = (*(code.frame or [[1] * 4]), [0])
+    rows = [int.from_bytes(bytes(entry % 256 for entry in row), "little") for row in frame]
+    multiplier, increment = EXL3_HASHES.get(code.decode_mode, (code.multipliers[0], 0))
+    numbers = {"MULTIPLIER": multiplier, "INCREMENT": increment, "FRAME_0": rows[0], "FRAME_1": rows[1]}
+    sizes = {"L": code.L, "HALF_BITS": int(2 * code.K), "V": code.V, "KIND": _KINDS.get(code.decode_mode, 2)}
+    return sizes | {name: f"{value:#x}u" for name, value in numbers.items()}
 
 
 def _files(*names: str) -> tuple[str, ...]:
@@ -141,7 +146,7 @@ def library_plan(build: Build, sizes: Sizes, card: Card) -> Plan:
 
 @functools.lru_cache(maxsize=4096)
 def plan(build: Build, sizes: Sizes, card: Card) -> Plan:
-    if sizes.rows <= (max(sizes.experts // 2, 1) if sizes.grouped else FEW_ROWS):
+    if build.code.sums_bytes and sizes.rows <= (max(sizes.experts // 2, 1) if sizes.grouped else FEW_ROWS):
         return few_plan(build, sizes, few_tiling(build.code, sizes, card), card)
     if sizes.grouped or card.is_hopper or sizes.rows <= MOST_ROWS_BY_MMA:
         return many_plan(build, sizes, many_tiling(build.code, sizes, card), card)

@@ -59,7 +59,7 @@ class Few(NamedTuple):
     def shared_bytes(self, code: Code, rows: int) -> tuple[int, int]:
         """For the block, and for each warp."""
         columns = max(8 * (128 // code.V + 4), 544)
-        return 544 * rows * (_MOST_SPLITS if self.clusters else 1), 256 * code.K * self.ahead + rows * columns
+        return 544 * rows * (_MOST_SPLITS if self.clusters else 1), int(256 * code.K) * self.ahead + rows * columns
 
 
 class Many(NamedTuple):
@@ -74,7 +74,7 @@ class Many(NamedTuple):
     clusters: bool
 
     def stage_bytes(self, code: Code) -> int:
-        return self.span * ((128 * self.tokens << self.integers) + 1024 * code.K)
+        return self.span * ((128 * self.tokens << self.integers) + int(1024 * code.K))
 
     def stages(self, code: Code, card: Card) -> int:
         """As many as fit and are of use. The kernel needs three."""
