@@ -203,6 +203,14 @@ def writers(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def gptqmodel(session: nox.Session) -> None:
+    """The EXL3 files that qkit writes, in GPTQModel's PyTorch decoder."""
+    install_for_tests(session, "modules")
+    session.run_install("uv", "pip", "install", "--quiet", f"--python={TESTS}", "gptqmodel==7.7.0")
+    pytest(session, "packages/modules/tests/test_gptqmodel.py", "-m", "peer", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
 def trl(session: nox.Session) -> None:
     """TRL's trainer on a packed head. TRL brings datasets and pandas, and so is not in the lock file."""
     install_for_tests(session, "modules")

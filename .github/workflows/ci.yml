@@ -39,6 +39,7 @@ jobs:
           - mistral_common
           - trl
           - writers
+          - gptqmodel
           - cross
           - install
     steps:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from distributed_ranks import DEVICE
 from qkit_modules import (
+    Exl3Format,
     Experts,
     FP4Format,
     Gate,
@@ -114,6 +115,23 @@ def tokens(seed):
 
 
 # Tensor parallelism.
+
+
+def exl3_layers(mesh):
+    """Both sides are padded, but for the one that is cut. No search has half a bit, and any bits are valid."""
+    size = 128 * mesh.size()
+    for shape, style in (
+        ((size, 100), ColwiseParallel(output_layouts=Replicate())),
+        ((100, size), RowwiseParallel(input_layouts=Replicate())),
+    ):
+        format = Exl3Format.plan(shape, 2.5, "fast")
+        words = (random(*format.spec.trellis_shape) * 1e4).to(torch.int16)
+        single = linear_for(format, {"weight": words, "SU": random(shape[1]), "SV": random(shape[0])}, random(shape[0]))
+        split, x = parallelize_module(copy.deepcopy(single), mesh, style), random(3, shape[1])
+        assert rel(split(x), single(x)) < CLOSE
+        assert split.weight.numel() == single.weight.numel() // mesh.size()
+    with pytest.raises(ValueError, match="between blocks of 128, got 128"):
+        Exl3Format.plan((128, 128), 4, "fast").split("inputs", mesh.size())
 
 
 def column_and_row(mesh, form):

@@ -127,6 +127,10 @@ def test_column_and_row_layers(on_ranks, form):
     on_ranks(cases.column_and_row, form)
 
 
+def test_exl3_layers_split_between_their_blocks(on_ranks):
+    on_ranks(cases.exl3_layers)
+
+
 def test_qtips_sharded_layers_give_qtips_results(on_ranks):
     on_ranks(cases.qtip_layers)
 

@@ -34,7 +34,9 @@ def test_each_codebook_gives_its_golden_logits_and_stays_packed(codebook, qkit, 
     assert rel(logits(opened.dequantize()), want) < 1e-5
     qkit("export", folder, "-o", tmp_path / "dense", "--dense")
     dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
-    torch.testing.assert_close(dense.state_dict(), opened.to("cpu", dense.dtype).state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        dense.state_dict(), load(folder).dequantize().to(dense.dtype).state_dict(), rtol=0, atol=0
+    )
     assert json.loads(qkit("inspect", folder, "--json").out)["lm_head"]["format"] == "exl3"
     tiny_tokenizer().save_pretrained(tmp_path / "words")
     assert qkit("generate", folder, "!", "--max-new-tokens", 3, "--tokenizer", tmp_path / "words").out

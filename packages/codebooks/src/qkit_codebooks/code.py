@@ -115,11 +115,6 @@ class Code:
         return self.K in HALF_WIDTHS
 
     @property
-    def sums_bytes(self) -> bool:
-        """Whether a weight is, but for rounding, linear in the bytes of its hash."""
-        return self.decode_mode in ("bytesum", "mul1")
-
-    @property
     def has_table(self) -> bool:
         return self.decode_mode not in COMPUTED_MODES
 

@@ -1,5 +1,6 @@
 // A whole layer for up to ROWS ≤ 4 rows, in one launch and with no weight ever decoded. x is `Framed` at a scale for
-// each run.
+// each run. If the code adds two halves of float16, the product does that too: both meet the same float16 of x, and the
+// second column has what its rounding lost.
 //
 // A block takes a tile, or for experts a tile of one row, over the runs of its split. Each warp transforms its own runs
 // and has AHEAD strips of one on their way to shared memory. (Loads to registers would do, but the compiler moves them
@@ -8,6 +9,12 @@
 constexpr int MOST_WARPS = 16, MOST_SPLITS = 8, RUN_WORDS = 128 / V, STEPS = 8 / V;  // of mma, in a chunk
 constexpr int COPIES = 4 / ROWS;              // how many lanes of a quad get the same sums
 constexpr int TOGETHER = AHEAD >= 4 ? 2 : 1;  // strips that a warp waits for at once
+
+#if KIND == 2  // HALVES_ADDED
+using Sum = float;
+#else
+using Sum = u32;
+#endif
 
 struct Share {
   float sums[128], squares, spare[7];
@@ -38,19 +45,34 @@ DEVICE RunUnit spread(const float (&v)[4], u32* high, u32* low) {
   int centre = 0;
 #pragma unroll
   for (int i = 0; i < 4; i += V) {
-    const Framed framed(v[i] * grow, v[i + V - 1] * grow);
     const int at = (2 * (first_pair + i / 2 * 2) + i % 2) / V;
-    high[at] = framed.high, low[at] = framed.low, centre += framed.centre;
+    if (const float x = v[i] * grow; KIND == HALVES_ADDED) {
+      const u32 rounded = pair_of<f16>(x, x);
+      const float lost = 256 * (x - widen(f16{(unsigned short)rounded}));
+      high[at] = rounded, low[at] = pair_of<f16>(lost, lost);
+    } else {
+      const Framed framed(x, v[i + V - 1] * grow);
+      high[at] = framed.high, low[at] = framed.low, centre += framed.centre;
+    }
   }
+  if (KIND == HALVES_ADDED) return {top / (256 * Framed::LIMIT), 0};
   return {top * (Framed::UNIT / Framed::LIMIT), Framed::excess(__reduce_add_sync(WARP, centre))};
 }
 
-DEVICE void multiply(u32 (&c)[4], const LaneBits& bits, const u32* right) {
+DEVICE void multiply_hashes(u32* c, const u32 (&a)[4], u32 b0, u32 b1) { mma_bytes(c, a, b0, b1); }
+DEVICE void multiply_hashes(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+  mma<f16>(c, {halves_of(a[0]), halves_of(a[1]), halves_of(a[2]), halves_of(a[3])}, b0, b1);
+}
+
+DEVICE float centred(u32 sum, int centre) { return int(sum - centre); }
+DEVICE float centred(float sum, int) { return sum; }
+
+DEVICE void multiply(Sum (&c)[4], const LaneBits& bits, const u32* right) {
 #pragma unroll
   for (int m = 0; m < STEPS; ++m) {
     const int first = V == 2 ? 4 * m : m / 2 * 8 + m % 2 * 2, down = 4 / V;
     const u32 left[4] = {bits.hash(first), bits.hash(first + down), bits.hash(first + 1), bits.hash(first + down + 1)};
-    mma_bytes(c, left, right[2 * m], right[2 * m + 1]);
+    multiply_hashes(c, left, right[2 * m], right[2 * m + 1]);
   }
 }
 
@@ -125,19 +147,19 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1) few_rows(const 
       const u32* from = own.columns[lane / 4 % (2 * ROWS)] + (4 * chunk + lane % 4) * 2 * STEPS + at;
       *reinterpret_cast<uint4*>(right[chunk] + at) = *reinterpret_cast<const uint4*>(from);
     }
-    u32 kept[2];
+    Sum kept[2];
 #pragma unroll
     for (int strip = 0; strip < 8; ++strip) {
       if (strip % TOGETHER == 0) wait_for_copies<AHEAD / TOGETHER - 1>(), __syncwarp();
       const LaneBits words[2] = {LaneBits::at(own.bits[strip % AHEAD][0]), LaneBits::at(own.bits[strip % AHEAD][1])};
       if (const int next = strip + 1 + AHEAD - TOGETHER; next % TOGETHER == 0)
         __syncwarp(), fetch(next % 8, next < 8 ? run : run + warps);
-      u32 c[4] = {};
+      Sum c[4] = {};
       multiply(c, words[0], right[0]), multiply(c, words[1], right[1]);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         if (strip % COPIES == 0 || strip % COPIES == copy) kept[h] = 256 * c[2 * h] + c[2 * h + 1];
-        if (strip % COPIES == COPIES - 1) sums[strip / COPIES][h] += int(kept[h] - unit.centre) * unit.step;
+        if (strip % COPIES == COPIES - 1) sums[strip / COPIES][h] += centred(kept[h], unit.centre) * unit.step;
       }
     }
   }

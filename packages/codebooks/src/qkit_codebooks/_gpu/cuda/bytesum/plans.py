@@ -146,7 +146,7 @@ def library_plan(build: Build, sizes: Sizes, card: Card) -> Plan:
 
 @functools.lru_cache(maxsize=4096)
 def plan(build: Build, sizes: Sizes, card: Card) -> Plan:
-    if build.code.sums_bytes and sizes.rows <= (max(sizes.experts // 2, 1) if sizes.grouped else FEW_ROWS):
+    if sizes.rows <= (max(sizes.experts // 2, 1) if sizes.grouped else FEW_ROWS):
         return few_plan(build, sizes, few_tiling(build.code, sizes, card), card)
     if sizes.grouped or card.is_hopper or sizes.rows <= MOST_ROWS_BY_MMA:
         return many_plan(build, sizes, many_tiling(build.code, sizes, card), card)

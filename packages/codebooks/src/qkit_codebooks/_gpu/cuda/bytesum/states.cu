@@ -39,6 +39,9 @@ struct Framed {
   }
 };
 
+// The two float16 whose sum is the weight.
+DEVICE u32 halves_of(u32 hash) { return masked(hash, 0x8FFF8FFF, 0x3B603B60); }
+
 // The lane whose last word comes before this lane's first in their ring.
 DEVICE int lane_before() { return (threadIdx.x + 28) % 32; }
 
@@ -95,7 +98,7 @@ struct LaneBits {
       return fma_halves(sums, 0x1EEE1EEE, 0xC931C931);
     }
     if (KIND == HALVES_ADDED) {
-      const u32 a = masked(hash(2 * n), 0x8FFF8FFF, 0x3B603B60), b = masked(hash(2 * n + 1), 0x8FFF8FFF, 0x3B603B60);
+      const u32 a = halves_of(hash(2 * n)), b = halves_of(hash(2 * n + 1));
       return fma_halves(pick_bytes(a, b, 0x5410), 0x3C003C00, pick_bytes(a, b, 0x7632));
     }
     const int low = dot(hash(2 * n / V), FRAME_0, 1020 - 255 * frame_sum(0) / 2);
