@@ -160,6 +160,7 @@ def test_other_variants_and_damage_are_refused(name, settings, tensors, message,
 
 def test_what_other_writers_add_or_keep_elsewhere_changes_nothing(tmp_path):
     extras = {f"{DOWN}bias": torch.zeros(128), f"{DOWN}g_idx": None, "model.layers.0.self_attn.k_scale": torch.ones(())}
+    extras["model.layers.1.eh_proj.weight"] = torch.ones(2, 2)  # a block for speculation, as DeepSeek-V3 has
     folder = changed(DATA / "gptq4", tmp_path / "model", {}, extras)
     config = json.loads((folder / "config.json").read_text())
     (folder / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))

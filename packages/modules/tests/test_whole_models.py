@@ -70,6 +70,14 @@ def test_a_tower_is_packed_if_a_pattern_names_it(format, qkit, tmp_path):
     assert rel(model(**inputs).logits, with_decoded_weights(load(source), model)(**inputs).logits) < 1e-4
 
 
+def test_from_pretrained_quantizes_a_vision_model(tmp_path):
+    source = save_tiny("qwen3_5", tmp_path / "source", torch.float32)
+    model = AutoModelForImageTextToText.from_pretrained(source, quantization_config=QkitConfig("nf4"))
+    model.save_pretrained(tmp_path / "packed")
+    want = with_decoded_weights(load(source), model)(TOKENS).logits
+    assert rel(load(tmp_path / "packed")(TOKENS).logits, want) < 1e-4 < rel(load(source)(TOKENS).logits, want)
+
+
 def test_a_tower_layer_whose_weight_the_model_reads_stays_dense():
     model = quantize_model(tiny_model("gemma3"), QkitConfig("nf4", include="vision_tower"))
     assert "model.vision_tower.head.mlp.fc1" in packed_parts(model)

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .. import _compat
 from ..formats import QuantizedWeight
 from ..hf.experts import as_parameter, dense_stack, parameter_name
 from ..hf.opened import Opened
@@ -125,7 +126,15 @@ def foreign_tensors(model: Any, config: Mapping[str, Any], files: TensorFiles, d
         ):
             del tensors.shapes[key]
     stored = Stored(model, tensors)
-    return Stored(model, Decoded(tensors, stacks, dtype)) if (stacks := _stacked(stored, tensors)) else stored
+    stored = Stored(model, Decoded(tensors, stacks, dtype)) if (stacks := _stacked(stored, tensors)) else stored
+    # Whole blocks may be spare, as in a dense model. Within one that is used, an unknown tensor may change the weights.
+    for key in stored.unused:
+        path = names.renamed(key)[0].split(".")
+        holder = next(modules[at] for end in range(len(path), -1, -1) if (at := ".".join(path[:end])) in modules)
+        is_known = any(re.search(each, key) for each in ("inv_freq$", *_compat.spare_tensors(model)))
+        if not (is_known or holder is model or isinstance(holder, nn.ModuleList)):
+            raise ValueError(f"{key} is not a tensor of this model")
+    return stored
 
 
 def no_known_layer(method: str) -> ValueError:

@@ -163,7 +163,7 @@ def open_dense(
             if packed
             else foreign_tensors(model, config.to_dict(), files, rounding)
         )
-        return Opened(model, stored, strict=True)
+        return Opened(model, stored, strict=False)
 
 
 def with_adapter(folder: Path, opened: Opened, adapter: Path, trust_remote_code: bool) -> Opened:

@@ -258,6 +258,8 @@ def plan_model(model: Any, recipe: Recipe, sized: bool = False, runs: bool = Tru
                 for key in decided:
                     part = key.removeprefix(f"{owner}.")
                     plan.sizes[key] = (parameter if key == owner else dense_stack(module, part)).numel()
+    weights = {name.removesuffix(".weight"): p.numel() for name, p in model.named_parameters(remove_duplicate=False)}
+    plan.dense = dict(sorted(plan.dense.items(), key=lambda item: -weights[item[0]]))  # a report names the first few
     own = {name: each for name, each in packings.items() if isinstance(each, Packing) and not each.by_rule}
     blind = {name for name in plan.formats if name in asked or parameter_name(name) != name}  # no text measures them
     for name in [name for name in plan.formats if name not in blind]:
