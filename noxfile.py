@@ -1,6 +1,7 @@
 """`nox` runs every check. `nox --list` shows the sessions; arguments after `--` go to pytest."""
 
 import atexit
+import importlib.metadata
 import os
 import re
 import shutil
@@ -23,6 +24,8 @@ PACKAGES = [*PARTS, "modules"]
 NATIVE = [name for name in PARTS if Path("packages", name, "CMakeLists.txt").exists()]
 QUICK = "not slow and not peer"
 BITSANDBYTES = "bitsandbytes==0.50.2"
+VLLM = "vllm==0.36.0"
+GPU_ONLY = r"(?i)torchcodec|torchaudio|pynvvideo|flashinfer|tilelang|nvidia-|fastsafe|instantt|quack|tokenspeed|humming"
 # The test sessions take turns in one environment, so that torch's bytecode is compiled once.
 TESTS = Path(".nox/tests").resolve()
 OFFLINE = "--no-index", "--no-build-isolation", "--no-deps"
@@ -67,7 +70,7 @@ def install_dependencies(session: nox.Session, *packages: str) -> None:
     selection = (f"--package=qkit-{name}" for name in packages)
     needs, tools = (Path(session.create_tmp(), name) for name in ("needs.txt", "tools.txt"))
     export = "uv", "export", "--locked", "--quiet", "--no-default-groups", "--no-emit-workspace"
-    session.run_install(*export, "--all-extras", *selection, f"--output-file={needs}")
+    session.run_install(*export, "--all-extras", "--no-extra=tasks", *selection, f"--output-file={needs}")
     session.run_install(*export, "--only-group=test", f"--output-file={tools}")
     session.run_install("uv", "venv", "--quiet", "--allow-existing", f"--python={sys._base_executable}", TESTS)
     session.run_install("uv", "pip", "sync", "--quiet", f"--python={TESTS}", needs, tools)
@@ -219,6 +222,34 @@ def trl(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def vllm(session: nox.Session) -> None:
+    """The real vLLM on a CPU. It pins another torch, so it has an environment of its own, of 6.5 GB."""
+    home, needs = (Path(session.create_tmp(), name).resolve() for name in ("env", "needs.txt"))
+    into = "uv", "pip", "install", "--quiet", f"--python={home}"
+    session.run("uv", "venv", "--quiet", "--allow-existing", f"--python={sys._base_executable}", home)
+    session.run(*into, "--no-deps", VLLM)
+    (metadata,) = home.glob("lib/*/site-packages/vllm-*.dist-info")
+    listed = importlib.metadata.Distribution.at(metadata).requires or ()
+    needs.write_text("\n".join(line for line in listed if "extra ==" not in line and not re.match(GPU_ONLY, line)))
+    session.run(
+        *into,
+        f"--requirements={needs}",
+        "--group=test",
+        "--reinstall-package=qkit-modules",
+        *wheels(session, "modules"),
+    )
+    pytest(session, "packages/modules/tests/test_vllm.py", "-m", "peer", home=home, QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
+def harness(session: nox.Session) -> None:
+    """`qkit eval --tasks`. lm-evaluation-harness brings datasets and pandas, and so is not among the other tests."""
+    install_for_tests(session, "modules")
+    session.run_install("uv", "pip", "install", "--quiet", f"--python={TESTS}", "lm-eval==0.4.13")
+    pytest(session, "packages/modules/tests/test_harness.py", "-m", "peer", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
 def triton_kernels(session: nox.Session) -> None:
     """qkit-layouts and qkit-routing beside triton_kernels 3.5.1, on a Hopper GPU and the Triton that it needs."""
     skip_without_gpu(session)
@@ -272,6 +303,13 @@ def slow(session: nox.Session) -> None:
     """qkit-blockwise on tensors of 2^31 elements, in 14 GB of memory, and fine-tuning a model from the Hub."""
     install_for_tests(session, *PACKAGES)
     pytest(session, "packages/blockwise/tests", "-m", "slow", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
+def soak(session: nox.Session) -> None:
+    """`qkit serve` under thousands of mixed requests, some malformed and some abandoned."""
+    install_for_tests(session, "modules")
+    pytest(session, "packages/modules/tests/test_soak.py", "-m", "slow", QKIT_TEST_DEVICE="cpu")
 
 
 @nox.session(default=False, name="install")

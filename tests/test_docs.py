@@ -51,7 +51,7 @@ def run_qkit(verb, *arguments):
     with command.make_context(verb, list(arguments)) as context:
         if str(output := context.params.get("output")) in PACKED:  # this page makes its own
             shutil.rmtree(output)
-        if verb != "bench":  # which would take minutes, so it is only parsed
+        if verb not in ("bench", "serve", "chat"):  # which take minutes or never end, so they are only parsed
             command.invoke(context)
 
 

@@ -22,7 +22,7 @@ ORDER = [
         "checkpoints",
         "generation",
     ),
-    *("evaluation", "quantize", "integrations", "bench", "cli"),
+    *("evaluation", "quantize", "integrations", "serving", "bench", "cli"),
 ]
 FOLDERS = {
     **dict.fromkeys(LEAVES, ("_runtime", "reference", "_cpu", "_gpu", "_gpu/cuda", "_gpu/triton", "optim")),
@@ -31,6 +31,7 @@ FOLDERS = {
         *ORDER,
         *("decoding/_gpu", "decoding/_gpu/triton", "checkpoints/foreign", "generation/families"),
         *("quantize/calibration", "quantize/passes", "integrations/peft", "integrations/transformers"),
+        "integrations/vllm",
     ),
 }
 

@@ -8,7 +8,7 @@ from qkit_modules import TrellisFormat
 from qkit_modules.hf.swap import packed_parts
 from qkit_modules.quantize.calibration import tokens as calibration
 from qkit_modules.quantize.calibration.hessians import ExpertHessians
-from qkit_modules.quantize.calibration.lockstep import blocks_in_turn, with_openings
+from qkit_modules.quantize.calibration.lockstep import blocks_in_turn
 from qkit_modules.quantize.job import Job, write_checkpoint
 from qkit_modules.quantize.passes.packer import Packer
 from qkit_modules.quantize.passes.rounding import quantize_blocks
@@ -180,16 +180,3 @@ def test_sampled_text_follows_the_model_and_the_seed():
         logs = model(first.used).logits[:, :-1].log_softmax(-1)
     surprise, entropy = -logs.gather(2, first.used[:, 1:, None]).mean(), -(logs.exp() * logs).sum(-1).mean()
     assert surprise.item() == pytest.approx(entropy.item(), abs=0.04)
-
-
-def test_a_mixture_of_experts_also_calibrates_on_first_tokens_unless_its_texts_all_start_alike():
-    windows = torch.arange(64).view(4, 16) % 50
-    *texts, openings = with_openings(tiny_model("mixtral"), windows)
-    assert torch.equal(torch.cat(texts), windows)
-    assert openings.tolist() == [[token] for token in range(8)]
-    for kind, given in (
-        ("llama", windows),
-        ("qwen3_next", windows),
-        ("mixtral", windows.index_fill(1, torch.tensor(0), 9)),
-    ):
-        assert len(with_openings(tiny_model(kind), given)) == 1

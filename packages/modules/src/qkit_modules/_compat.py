@@ -9,6 +9,7 @@ import copy
 import functools
 import pkgutil
 import re
+import types
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from typing import Any
@@ -176,3 +177,25 @@ def forget_hub_kernels(config: Any) -> None:
 # The first keeps `save_pretrained` from giving tensors their old names back. The second makes PEFT's
 # `prepare_model_for_kbit_training` turn checkpointing on, without its cast to float32, which is slow here.
 QUANTIZED_MARKS: dict[str, Any] = {"_weight_conversions": [], "hqq_quantized": True}
+
+
+def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:
+    """How to parse a model's replies: the tokenizer's own template, or the one that transformers' server assumes."""
+    from transformers.cli.serving.utils import get_response_template
+
+    # 5.17 takes a model, and 5.27 a config.
+    either: Any = types.SimpleNamespace(model_type=config.model_type, config=config)
+    return get_response_template(tokenizer, either)
+
+
+@contextlib.contextmanager
+def own_configs() -> Iterator[None]:
+    """Meanwhile transformers has its own config classes, where another library has registered others in their place."""
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+
+    added = CONFIG_MAPPING._extra_content
+    hidden = {kind: added.pop(kind) for kind in added.keys() & CONFIG_MAPPING_NAMES.keys()}
+    try:
+        yield
+    finally:
+        added.update(hidden)

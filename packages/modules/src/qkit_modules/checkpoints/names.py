@@ -63,10 +63,12 @@ class SourceNames:
         # The two lists of names differ only by what was renamed in all of them, so they sort alike.
         return dict(zip(group.keys, (made[key] for key in sorted(made, key=dot_natural_key)), strict=True))
 
+    def read(self, group: _Group, changed: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        tensors = self.opened.stored.read(self.opened.sources[name] for name in group.names)
+        for name, tensor in tensors.items():
+            self.opened.check(name, tensor)
+            tensors[name] = (changed or {}).get(name, tensor).to(tensor)
+        return self._converted(group, tensors)
+
     def batches(self, changed: Mapping[str, Tensor] | None = None) -> Iterator[dict[str, Tensor]]:
-        for group in self.groups:
-            tensors = self.opened.stored.read(self.opened.sources[name] for name in group.names)
-            for name, tensor in tensors.items():
-                self.opened.check(name, tensor)
-                tensors[name] = (changed or {}).get(name, tensor).to(tensor)
-            yield self._converted(group, tensors)
+        return (self.read(group, changed) for group in self.groups)

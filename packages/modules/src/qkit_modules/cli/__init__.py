@@ -1,6 +1,6 @@
 """The `qkit` command."""
 
-from . import bench  # noqa: F401 (it registers its command)
+from . import bench, serve  # noqa: F401 (they register their commands)
 from .commands import main
 
 __all__ = ["main"]

@@ -19,7 +19,7 @@ import typer
 from .._memory import lack_of_memory
 from ..formats import FORMATS
 from .progress import progress_display
-from .terminal import Escaping, escaping, note, one_line, printable
+from .terminal import Escaping, escaping, note, one_line, printable, show
 
 app = typer.Typer(
     help="Compress language models to 2-4 bits and run them.",
@@ -189,6 +189,10 @@ def evaluate(
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw KL against size in this SVG, PNG or PDF file.")] = None,
     adapter: Adapter = None,
+    tasks: Annotated[
+        str | None, typer.Option(help="lm-evaluation-harness tasks or YAML files, with commas between them.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(help="How many questions of each task.", show_default="all")] = None,
 ) -> None:
     """Measure models' perplexity, and their divergence from a reference on text and chat, in float32."""
     from .evaluate import Comparison
@@ -196,6 +200,7 @@ def evaluate(
     _quiet_libraries()
     _check_range("windows", windows, 1)
     _check_range("window-length", window_length, 2)
+    _check_range("limit", 1 if limit is None else limit, 1)
     settings = (
         windows,
         window_length,
@@ -204,6 +209,8 @@ def evaluate(
         trust_remote_code,
         tokenizer is not None,
         _adapter(adapter),
+        [] if tasks is None else [name.strip() for name in tasks.split(",")],
+        limit,
     )
     comparison = Comparison(model, reference, text, chat, *settings)
     with progress_display() as progress:
@@ -254,7 +261,8 @@ def generate(
         inputs = pictured_prompt(processor, well_formed("prompt", given[0]), read_pictures(image), not raw)
     loaded = load_adapted(folder, added, _device(device), None, trust_remote_code)
     torch.manual_seed(seed)
-    print(reply(loaded, reader, given[0], max_new_tokens, temperature, chat=not raw, inputs=inputs))
+    reply(loaded, reader, given[0], max_new_tokens, temperature, chat=not raw, inputs=inputs, show=show)
+    print()
 
 
 @app.command()

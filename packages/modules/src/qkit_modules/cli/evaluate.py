@@ -4,14 +4,15 @@ import functools
 import importlib.util
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..checkpoints.destination import check_apart
+from ..evaluation.harness import Metrics, Tasks
 from ..evaluation.perplexity import Evaluation, evaluate
 from ..generation import samples
 from ..generation.sampling import context_length
@@ -42,8 +43,13 @@ class Comparison:
     trust_remote_code: bool
     has_other_tokenizer: bool
     adapter: Path | None = None  # for the models, and not for the reference
+    tasks: Sequence[str] = ()
+    limit: int | None = None
+    metrics: dict[str | None, Metrics] = field(default_factory=dict)  # once scored, by the model; None is the reference
 
     def __post_init__(self) -> None:
+        if self.limit is not None and not self.tasks:
+            raise ValueError("--limit needs --tasks, whose questions it counts")
         for option, given in ("--chat", self.chat), ("--plot", self.plot):
             if given and self.reference is None:
                 raise ValueError(f"{option} needs --reference, the model that the others are compared with")
@@ -87,8 +93,9 @@ class Comparison:
         chats = self.reference is not None and self.chat is not False and samples.can_chat(tokenizer, length)
         if self.chat and not chats:
             raise ValueError("--chat needs a tokenizer whose chat template takes a lone question, and this has none")
-        if not (texts or chats):
+        if not (texts or chats or (self.tasks and not self.plot)):
             raise ValueError("give a text to score with --text, or a --reference that has a chat template")
+        tasks = Tasks(self.tasks, self.limit) if self.tasks else None
         loaded = functools.partial(
             load_adapted, device=self.device, dtype=torch.float32, trust_remote_code=self.trust_remote_code
         )
@@ -99,8 +106,13 @@ class Comparison:
                 reference, tokenizer, samples.held_out_chats(tokenizer, _CHATS), length, 0, step
             )
 
+        if tasks and reference is not None:
+            self.metrics[None] = tasks.scores(reference, tokenizer)
+
         def scored(name: str) -> Scores:
             model = loaded(self.folders[name], self.adapter)
+            if tasks:
+                self.metrics[name] = tasks.scores(model, tokenizer)
             found = {kind: evaluate(model, reference, parts, progress, own) for kind, (parts, own) in texts.items()}
             if not all(math.isfinite(value or 0) for each in found.values() for value in asdict(each).values()):
                 raise ValueError(f"{name!r} or its reference gives logits that are not finite on {self.text or 'chat'}")
@@ -119,13 +131,15 @@ class Comparison:
             plot_divergences(self.plot, {labels[name]: size for name, size in self.sizes.items()}, panels)
 
     def as_json(self, results: Mapping[str, Scores]) -> str:
-        def entry(scores: Scores) -> dict[str, Any]:
+        def entry(name: str) -> dict[str, Any]:
+            scores, keys = results[name], {"tasks": name, "reference_tasks": None}
+            tasks = {key: self.metrics[each] for key, each in keys.items() if each in self.metrics}
             found = {kind: {k: v for k, v in asdict(each).items() if v is not None} for kind, each in scores.items()}
-            return found.get(TEXT, {}) | ({"chat": found[CHAT]} if CHAT in found else {})
+            return found.get(TEXT, {}) | ({"chat": found[CHAT]} if CHAT in found else {}) | tasks
 
         if len(self.models) == 1:
-            return json.dumps(entry(results[self.models[0]]))
-        return json.dumps({name: {"bytes": self.sizes[name]} | entry(scores) for name, scores in results.items()})
+            return json.dumps(entry(self.models[0]))
+        return json.dumps({name: {"bytes": self.sizes[name]} | entry(name) for name in results})
 
     def as_text(self, results: Mapping[str, Scores]) -> str:
         lines = []
@@ -137,4 +151,16 @@ class Comparison:
                 lines.append(f"Reference  {text.reference_perplexity:.3f}; KL divergence from it {text.divergence}")
             if chat := scores.get(CHAT):
                 lines.append(f"Chat       KL divergence {chat.divergence}, on {chat.tokens:,} tokens of its answers")
+            lines += self._task_lines(name)
         return "\n".join(lines)
+
+    def _task_lines(self, name: str) -> Iterator[str]:
+        def figure(metrics: Mapping[str, float], key: str) -> str:
+            metric, comma, filter = key.partition(",")
+            error = metrics.get(f"{metric}_stderr{comma}{filter}")
+            return f"{metrics[key]:.4f}" + ("" if error is None else f" ± {error:.4f}")
+
+        for task, metrics in self.metrics.get(name, {}).items():
+            for key in (key for key in metrics if "_stderr" not in key):
+                beside = f"; the reference has {figure(self.metrics[None][task], key)}" if self.reference else ""
+                yield one_line(f"{task}: {key} {figure(metrics, key)}{beside}")

@@ -51,3 +51,23 @@ def escaping() -> Iterator[None]:
             yield
     finally:
         warnings.formatwarning = before
+
+
+def show(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def read_line() -> str | None:
+    """None at the end of the input. Ctrl-C drops what has been typed."""
+    try:
+        if not sys.stdin.isatty():
+            return input().strip()
+        with contextlib.suppress(ImportError):  # Windows has none, and its console edits lines itself
+            import readline  # noqa: F401
+        with contextlib.redirect_stdout(sys.__stdout__):  # Python edits lines only on its own stream
+            return input("> ").strip()
+    except KeyboardInterrupt:
+        print()
+        return ""
+    except EOFError:
+        return None

@@ -100,8 +100,12 @@ class Transformer:
         counters = (angles.new_zeros(count, dtype=torch.int32) for count in (batch, batch, batch * kv_heads))
         return Cache(states, angles, torch.arange(batch, dtype=torch.int32, device=angles.device), *counters)
 
-    def __call__(self, tokens: Tensor, cache: Cache) -> Tensor:
-        """Appends tokens [batch, count] to the cache, and returns the logits after the last."""
+    def __call__(self, tokens: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
+        """Appends tokens [batch, count] to the cache, and returns the logits after the last, or after `last` [1]."""
+
+        def kept(t: Tensor) -> Tensor:
+            return t[:, -1:].contiguous() if last is None else t.index_select(1, last)
+
         x, residual = self.embed(tokens), None
         extras = self.extras(tokens, x) if self.extras else None
         for number, (block, states) in enumerate(zip(self.blocks, cache.states, strict=True)):
@@ -109,7 +113,7 @@ class Transformer:
             x, residual = first(x, residual, self.alpha, block.attention_norm, self.eps)
             x = ops.attend(x, mixer, states, cache) if isinstance(mixer, Attention) else mixer(x, states, cache)
             if block is self.blocks[-1]:  # from here on, nothing reads the earlier tokens
-                x, residual = x[:, -1:].contiguous(), residual[:, -1:].contiguous()
+                x, residual, extras = kept(x), kept(residual), None if extras is None else kept(extras)
             x, steps = ops.norm(block.out(x), block.after_attention, self.eps), (self.alpha, block.mlp_norm, self.eps)
             if isinstance(block.mlp, GatedMLP):  # in two calls, which frees a prompt's inputs before the second
                 x, residual = block.mlp.gate_up.after_norm(x, residual, *steps)
@@ -118,7 +122,7 @@ class Transformer:
                 x, residual = block.mlp.after_norm(x, residual, *steps)
             x = ops.norm(x, block.after_mlp, self.eps)
             if block.tail:
-                x, residual = block.tail(x, residual, None if extras is None else extras[:, -x.shape[1] :, number])
+                x, residual = block.tail(x, residual, None if extras is None else extras[:, :, number])
         assert residual is not None
         cache.filled.add_(tokens.shape[1])
         return self.scaled(self.head.after_norm(x[:, 0], residual[:, 0], self.alpha, self.norm, self.eps)[0])

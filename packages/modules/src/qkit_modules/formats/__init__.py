@@ -3,7 +3,8 @@
 import importlib
 import pkgutil
 
-from .base import EFFORTS, FORMATS, Operands, QuantizedWeight, WeightFormat
+from .base import EFFORTS, FORMATS, Axis, Operands, QuantizedWeight, WeightFormat
+from .dense import unpacked
 from .grouped import Gate, Rows
 
 for _module in pkgutil.iter_modules(__path__):
@@ -16,4 +17,15 @@ def format_named(name: object) -> type[WeightFormat]:
     return FORMATS[name]
 
 
-__all__ = ["EFFORTS", "FORMATS", "Gate", "Operands", "QuantizedWeight", "Rows", "WeightFormat", "format_named"]
+__all__ = [
+    "EFFORTS",
+    "FORMATS",
+    "Axis",
+    "Gate",
+    "Operands",
+    "QuantizedWeight",
+    "Rows",
+    "WeightFormat",
+    "format_named",
+    "unpacked",
+]

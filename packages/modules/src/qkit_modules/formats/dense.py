@@ -82,3 +82,8 @@ class DenseFormat(WeightFormat):
     def split(self, axis: Axis, parts: int) -> Split:
         part = type(self)(*part_shape(self.shape, axis, parts))
         return Split(self, part, {"weight": Cut(1 if axis == "inputs" else 0)})
+
+
+def unpacked(weight: Tensor) -> QuantizedWeight:
+    """A dense matrix, for code that takes any format."""
+    return DenseFormat(*weight.shape).quantize(weight, None)

@@ -24,7 +24,7 @@ _PREFILL_ROWS, _MASKED_ROWS = 8192, 1024
 _CAPACITY_STEP = 256  # so that similar lengths share a cache and its graph
 # Python takes longer to launch a prompt of this many rows than a GPU to run it. So it is padded to a multiple of that
 # many tokens, and a length that comes again gets a graph.
-_SHORT_ROWS, _SHORT_STEP = 512, 32
+SHORT_ROWS, SHORT_STEP = 512, 32
 _IMPLIED = "position_ids", *CACHE_NAMES  # what transformers makes for a loop, unless given. Ours makes its own
 _OWN_LOOP = "assistant_model", "custom_generate", "synced_gpus", "token_healing", *_IMPLIED
 
@@ -89,6 +89,15 @@ def _padding(mask: Tensor | None, tokens: Tensor) -> Tensor:
     if mask.shape != tokens.shape or not (mask[:, -1].all() & (mask[:, 1:] >= mask[:, :-1]).all()):
         raise _DeclinedError("attention_mask is not padding on the left")
     return (~mask).sum(1)
+
+
+def prefill(engine: Any, tokens: Tensor, cache: Any) -> Tensor:
+    """Appends prompts to the cache, and returns the logits after them."""
+    is_fused = isinstance(engine, Transformer) and ops.has_kernels(tokens.device)
+    rows = _PREFILL_ROWS if is_fused else min(_PREFILL_ROWS, _MASKED_ROWS)
+    for chunk in tokens.split(max(rows // len(tokens), 1), 1):
+        logits: Tensor = engine(chunk, cache)
+    return logits
 
 
 class Decoder:
@@ -159,8 +168,8 @@ class Decoder:
     def _start(self, tokens: Tensor, padding: Tensor, capacity: int, reader: Any) -> tuple[Tensor, Replayed]:
         """The logits after the prompts, and the step that goes on from there. A `reader` fills the cache instead."""
         is_fused = isinstance(self._engine, Transformer) and ops.has_kernels(tokens.device)
-        (batch, length), extra = tokens.shape, -tokens.shape[1] % _SHORT_STEP
-        if is_short := is_fused and tokens.is_cuda and not reader and batch * (length + extra) <= _SHORT_ROWS:
+        (batch, length), extra = tokens.shape, -tokens.shape[1] % SHORT_STEP
+        if is_short := is_fused and tokens.is_cuda and not reader and batch * (length + extra) <= SHORT_ROWS:
             tokens, padding, capacity = F.pad(tokens, (extra, 0)), padding + extra, capacity + extra
         if not (self._kept and self._kept.batch == batch and self._kept.capacity >= capacity):
             self._kept, capacity = None, capacity + -capacity % _CAPACITY_STEP
@@ -173,10 +182,7 @@ class Decoder:
         if is_short:
             pool = next(iter(prompts.values())).pool if prompts else torch.cuda.graph_pool_handle()
             return prompts.setdefault(length + extra, Replayed(step.step, pool, plain_calls=1))(tokens), step
-        rows = _PREFILL_ROWS if is_fused else min(_PREFILL_ROWS, _MASKED_ROWS)
-        for chunk in tokens.split(max(rows // len(tokens), 1), 1):
-            logits = self._engine(chunk, cache)
-        return logits, step
+        return prefill(self._engine, tokens, cache), step
 
     @torch.inference_mode()
     def _tokens(
@@ -255,3 +261,10 @@ class Decoder:
         cache = self._engine.new_cache(batch, capacity, scratch=True)
         cache.reset(torch.zeros(batch, dtype=torch.long, device=self.model.device))
         return cache
+
+
+def fused_engine(decoder: Decoder) -> Transformer | None:
+    """Its fused blocks, if it has any, for a caller that runs them on a cache of its own."""
+    with contextlib.suppress(_DeclinedError), decoder._running():
+        return decoder._engine if isinstance(decoder._engine, Transformer) else None
+    return None

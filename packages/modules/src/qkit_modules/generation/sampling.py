@@ -11,13 +11,14 @@ from transformers import GenerationConfig
 
 from ..hf.text import has_chat_template, well_formed
 from .decoder import Decoder
+from .streaming import Detokenizer, Streamer
 
-_COLDEST = 1e-5  # below this temperature logits overflow, and sampling is greedy anyway
+COLDEST = 1e-5  # below this temperature logits overflow, and sampling is greedy anyway
 _ENDINGS = "bos_token_id", "eos_token_id", "pad_token_id", "stop_strings"
 
 
 @contextlib.contextmanager
-def _with_settings(model: Any, settings: Any) -> Iterator[None]:
+def with_settings(model: Any, settings: Any) -> Iterator[None]:
     """An argument of `generate` cannot do this: what it leaves unset is taken from the model."""
     before, model.generation_config = model.generation_config, settings
     try:
@@ -33,7 +34,7 @@ def continue_tokens(model: Any, prompts: Tensor, count: int, choose: Callable[[T
         return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0.0)
 
     prompts = prompts.to(model.device)
-    with _with_settings(model, GenerationConfig(max_new_tokens=count, do_sample=False)):
+    with with_settings(model, GenerationConfig(max_new_tokens=count, do_sample=False)):
         return model.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[force]).cpu()
 
 
@@ -62,12 +63,13 @@ def reply(
     chat: bool = True,
     streamed: bool = False,
     inputs: Mapping[str, Any] | None = None,
+    show: Callable[[str], None] | None = None,
 ) -> str:
     """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens,
     whatever penalties, beams or banned words the model's settings have.
 
     A `streamed` model loads its blocks in hooks, so `Decoder` would only decline it, with a warning. `inputs` are
-    what a processor has made of the prompt.
+    what a processor has made of the prompt. `show` gets the text as it comes.
     """
     media = {name: value.to(model.device) for name, value in (inputs or {}).items() if name != "attention_mask"}
     media = {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in media.items()}
@@ -78,9 +80,10 @@ def reply(
         raise ValueError(f"prompt must have between 1 and {limit - 1} tokens, got {length}")
     check_tokens(model, None if media else tokens)
     settings, options = model.generation_config, {"do_sample": True, "temperature": temperature}
-    if temperature < _COLDEST:
+    if temperature < COLDEST:
         settings, options = GenerationConfig(**{key: getattr(settings, key) for key in _ENDINGS}), {"do_sample": False}
-    with _with_settings(model, settings):
+    streamer = Streamer(tokenizer, show) if show and (settings.num_beams or 1) == 1 else None  # beams change their past
+    with with_settings(model, settings):
         output = (model if streamed else Decoder(model)).generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
@@ -88,10 +91,14 @@ def reply(
             num_return_sequences=1,
             return_dict_in_generate=False,
             tokenizer=tokenizer,
+            streamer=streamer,
             **options,
             **media,
         )
-    return str(tokenizer.decode(output[0, length:], skip_special_tokens=True))
+    text = Detokenizer(tokenizer)(output[0, length:].tolist(), last=True)
+    if show and not streamer:
+        show(text)
+    return text
 
 
 def context_length(config: Any) -> int:

@@ -15,9 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...hf.experts import is_experts
-
-_OPENINGS = 8  # one for so many tokens of the windows
 # On a CPU, small batches stay in cache. On a GPU, each batch's thread holds a cuBLAS workspace, so they should be few.
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 8192
 
@@ -79,22 +76,6 @@ class Batch(threading.Thread):
 def batches_of(windows: Tensor, device: torch.device) -> list[Tensor]:
     tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
     return list(windows.to(device).split(max(tokens // windows.shape[1], 1)))
-
-
-def with_openings(model: Any, windows: Tensor) -> list[Tensor]:
-    """The batches, and for a mixture of experts whose texts may start with any token, many texts of one token.
-
-    Attention rests on a huge activation that one expert gives the first token. A window has only one such token, so
-    rounding would neglect them, and for some of them the router would then miss that expert.
-    """
-    batches, has_experts = batches_of(windows, model.device), any(map(is_experts, model.modules()))
-    # A recurrent layer, known by its convolution, would keep a large state for each of those texts.
-    is_recurrent = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
-    if not has_experts or is_recurrent or (windows[:, 0] == windows[0, 0]).all():
-        return batches
-    tokens, counts = windows.unique(return_counts=True)
-    commonest = tokens[counts.argsort(descending=True, stable=True)[: max(windows.numel() // _OPENINGS, 1)]]
-    return batches + batches_of(commonest[:, None], model.device)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from ...formats import QuantizedWeight
 from ...hf.experts import is_experts, stack_names
 from ...hf.structure import dense_weight
 from ..calibration.hessians import ExpertHessians, LinearHessians
-from ..calibration.lockstep import blocks_in_turn, with_openings
+from ..calibration.lockstep import batches_of, blocks_in_turn
 from ..ranks import Task
 from .packer import Packer
 from .sensitivity import sensitivities_of
@@ -54,7 +54,7 @@ def quantize_blocks(
                 hooks.enter_context(module.register_forward_pre_hook(experts[module].add, with_kwargs=True))
             else:
                 hooks.enter_context(module.register_forward_pre_hook(linear.add))
-        batches = with_openings(model, windows) if watched and windows is not None else []
+        batches = batches_of(windows, model.device) if watched and windows is not None else []
         turns = blocks_in_turn(model, plan.blocks, batches, head=model.get_output_embeddings())
         for block in hooks.enter_context(contextlib.closing(turns)):
             if block in waiting:

@@ -17,7 +17,7 @@ from ...formats import QuantizedWeight
 from ...hf.experts import stack_names
 from ...hf.structure import dense_weight
 from ..calibration.hessians import Drift, ExpertHessians
-from ..calibration.lockstep import Batch, diverted, pause, started, with_openings
+from ..calibration.lockstep import Batch, batches_of, diverted, pause, started
 from ..ranks import Task
 from .packer import Packer, stand_in
 
@@ -34,7 +34,7 @@ class _Twins:
         for block in packer.plan.blocks:
             if block not in packer.names:
                 cleanup.enter_context(block.register_forward_hook(pause))
-        batches = with_openings(packer.model, windows)
+        batches = batches_of(windows, packer.model.device)
         self.originals, self.followers = (cleanup.enter_context(started(packer.model, batches)) for _ in range(2))
 
     def _forward(self, module: nn.Module, dense: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
