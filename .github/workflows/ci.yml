@@ -40,6 +40,9 @@ jobs:
           - trl
           - writers
           - gptqmodel
+          - vllm
+          - harness
+          - soak
           - cross
           - install
     steps:

@@ -9,6 +9,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from qkit_modules import QkitConfig, quantize_model
 from qkit_modules.generation.streaming import Detokenizer, StopStrings
 from qkit_modules.serving import sampling
 from qkit_modules.serving.sampling import Sampler, Sampling, choose
@@ -51,6 +52,7 @@ def check_answer(model, prompt, updates, limit):
 )
 def test_answers_join_and_leave_a_batch(kind, width, device):
     model, draw = tiny_model(kind).to(device), random.Random(0)
+    model = quantize_model(model, QkitConfig("mxfp4", include=["*.experts*"])) if kind == "deepseek_v3" else model
     common = draw.choices(range(256), k=20)
     asked = [(common[: draw.randrange(20)] + draw.choices(range(256), k=3), draw.randint(1, 12)) for _ in range(12)]
     with contextlib.closing(Scheduler(model, set(), max(width, 2), queue=12)) as scheduler:

@@ -13,7 +13,7 @@ import pytest
 import torch
 from qkit_modules import load
 from safetensors.torch import load_file, save_file
-from tiny import save_tiny, tiny_tokenizer
+from tiny import save_tiny
 
 pytestmark = pytest.mark.peer
 
@@ -119,7 +119,9 @@ def test_exl3():
 @pytest.mark.parametrize("experts_apart", [False, True], ids=["tensor", "expert"])
 def test_two_ranks(quantized, experts_apart):
     folder = quantized("qwen3_moe", *QUICK, **WIDE, num_key_value_heads=1 + 3 * experts_apart)
-    ranks = check(folder, tensor_parallel_size=2, enable_expert_parallel=experts_apart)
+    ranks = check(
+        folder, ["[258, 256] in trellis cannot be cut"], tensor_parallel_size=2, enable_expert_parallel=experts_apart
+    )
     widths = [width for packed in ranks for name, width in packed.items() if "qkv_proj" in name]
     assert widths == [128 + 2 * (128 if experts_apart else 64)] * 2
 
@@ -154,7 +156,8 @@ def test_vllm_serve_needs_no_flag_for_qkit(quantized):
                     if not probe.connect_ex(("127.0.0.1", port)):
                         break
                 time.sleep(1)
-            answer = client.completions.create(model=str(folder), prompt=PROMPTS[0], max_tokens=8, temperature=0)
+            options = {"max_tokens": 8, "temperature": 0, "extra_body": {"return_token_ids": True}}
+            answer = client.completions.create(model=str(folder), prompt=PROMPTS[0], **options)
         finally:
             server.terminate()
-    assert answer.choices[0].text == tiny_tokenizer().decode(greedy(load(folder), PROMPTS[0])[0])
+    assert answer.choices[0].token_ids == greedy(load(folder), PROMPTS[0])[0]

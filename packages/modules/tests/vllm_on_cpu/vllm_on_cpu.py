@@ -31,6 +31,7 @@ def attend(
 def register():
     ops = torch.ops._C
     ops.init_cpu_memory_env, ops.cpu_attn_has_isa = lambda nodes: None, lambda name: False
+    ops.cpu_topk_topp_exact = lambda logits, *_: logits  # only its warm-up samples
     ops.get_scheduler_metadata = lambda *_: torch.empty(0)
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = write_cache, attend
 

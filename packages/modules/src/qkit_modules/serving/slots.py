@@ -35,6 +35,7 @@ class Slots:
         self.free = list(range(count))  # from the one that has been idle longest
         self.filled, self.tokens = [0] * count, [list[int]() for _ in range(count)]
         self.steps: dict[int, tuple[Cache, Replayed]] = {}
+        self.following: tuple[list[int], list[int]] | None = None
         self.prompts: dict[int, Replayed] = {}  # by their padded length
         self.pool, self.prompt_pool = (torch.cuda.graph_pool_handle() if self.on_gpu else None for _ in range(2))
         self.capacity, self.reading = capacity, self._rows([0], [0])
@@ -97,14 +98,17 @@ class Slots:
             self.steps[size] = blank, Replayed(lambda tokens: engine(tokens, blank), self.pool)
         cache, step = self.steps[size]
         rows, filled = [*slots, *[self.count] * extra], [*(self.filled[slot] for slot in slots), *[0] * extra]
-        for place, values in ((cache.slots, rows), (cache.filled, filled)):
-            place.copy_(torch.tensor(values, dtype=torch.int32), non_blocking=True)
+        if (rows, filled) != self.following:  # or else the last step has left them there
+            for place, values in ((cache.slots, rows), (cache.filled, filled)):
+                place.copy_(torch.tensor(values, dtype=torch.int32), non_blocking=True)
+        self.following = rows, [count + 1 for count in filled]
         for slot in slots:
             self.filled[slot] += 1
         return step((F.pad(tokens, (0, extra)) if extra else tokens)[:, None])[: len(slots)]
 
     def release(self, slot: int, is_sound: bool = True) -> None:
         self.free.append(slot)
+        self.following = None
         if not is_sound:
             self.tokens[slot], self.filled[slot] = [], 0
 
