@@ -21,7 +21,7 @@ CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
 # qkit-modules needs the others, and comes last so that transformers is installed, and compiled, once.
 PARTS = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml") if path.parent.name != "modules")
 PACKAGES = [*PARTS, "modules"]
-NATIVE = [name for name in PARTS if Path("packages", name, "CMakeLists.txt").exists()]
+NATIVE = [name for name in PACKAGES if Path("packages", name, "CMakeLists.txt").exists()]
 QUICK = "not slow and not peer"
 BITSANDBYTES = "bitsandbytes==0.50.2"
 VLLM = "vllm==0.36.0"
@@ -139,6 +139,8 @@ def sanitize(session: nox.Session, package: str) -> None:
         session.run(sys.executable, "-m", "pip", "install", *OFFLINE, *build, env={"CXX": "g++"})
     else:
         install_dependencies(session, package)
+        if package == "modules":
+            install(session, *(wheel(session, name) for name in PARTS))
         install(session, "--reinstall", *build, CXX="g++")
     if not any(b"__asan_init" in path.read_bytes() for path in site.glob(f"qkit_{package}/_cpu/*.so")):
         session.error("the libraries were built without the sanitizers")
@@ -149,7 +151,8 @@ def sanitize(session: nox.Session, package: str) -> None:
     )
     env = {"LD_PRELOAD": " ".join(str(path).strip() for path in runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     chosen = "-m", QUICK, "-k", "portable or avx", "--capture=sys"  # a report must get out before the abort
-    pytest(session, f"packages/{package}/tests", *chosen, PYTHONPATH=str(site), QKIT_TEST_DEVICE="cpu", **env)
+    tests = f"packages/{package}/tests" + "/test_native.py" * (package == "modules")
+    pytest(session, tests, *chosen, PYTHONPATH=str(site), QKIT_TEST_DEVICE="cpu", **env)
 
 
 @nox.session
@@ -185,6 +188,13 @@ def bitsandbytes(session: nox.Session) -> None:
     install_for_tests(session, "blockwise")
     install(session, BITSANDBYTES)
     pytest(session, "packages/blockwise/tests", "-m", "peer", QKIT_TEST_DEVICE="cpu")
+
+
+@nox.session(default=False)
+def neon(session: nox.Session) -> None:
+    """The byte-sum products for Arm, under qemu. It needs Debian's g++-aarch64-linux-gnu and qemu-user."""
+    install_for_tests(session, "codebooks")
+    pytest(session, "packages/codebooks/tests/test_product.py", "-m", "peer", QKIT_TEST_DEVICE="cpu")
 
 
 @nox.session(default=False)

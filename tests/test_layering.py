@@ -29,6 +29,7 @@ FOLDERS = {
     "qkit_codebooks": ("_runtime", "reference", "_cpu", "_gpu", "_gpu/cuda", "_gpu/cuda/bytesum", "_gpu/triton"),
     "qkit_modules": (
         *ORDER,
+        "_cpu",
         *("decoding/_gpu", "decoding/_gpu/triton", "checkpoints/foreign", "generation/families"),
         *("quantize/calibration", "quantize/passes", "integrations/peft", "integrations/transformers"),
         "integrations/vllm",

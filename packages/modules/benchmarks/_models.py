@@ -6,15 +6,20 @@ from qkit_modules import (
     Experts,
     Gate,
     QkitConfig,
+    QuantizedEmbedding,
     QuantizedWeight,
     TrellisFormat,
     TrellisLinear,
     quantize_model,
 )
+from qkit_modules.layers import TiedHead
 from transformers import AutoConfig, AutoModelForCausalLM
 
 LLAMA, GPT_OSS = "Llama-2-7B", "gpt-oss-20b"
 LLAMA_3, LLAMA_3_LARGE, QWEN_MOE = "Llama-3-8B", "Llama-3-70B", "Qwen3-30B-A3B"
+LLAMA_SMALL, GRANITE = "Llama-3.2-1B", "Granite-1B-A400M"
+_GRANITE = {"vocab_size": 49155, "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24}
+_GRANITE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8}
 _LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "intermediate_size": 14336}
 _LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80}
 # Each model's type, and how it differs from that type's defaults.
@@ -23,6 +28,8 @@ CONFIGS = {
     GPT_OSS: ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
     LLAMA_3: ("llama", _LLAMA_3),
     LLAMA_3_LARGE: ("llama", _LLAMA_3 | _LARGE),
+    LLAMA_SMALL: ("llama", _LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}),
+    GRANITE: ("granitemoe", _GRANITE | {"tie_word_embeddings": True, "attention_multiplier": 1 / 64}),
     QWEN_MOE: ("qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}),
 }
 _GEMMA = {"vocab_size": 262144, "hidden_size": 2560, "intermediate_size": 10240, "num_attention_heads": 8}
@@ -70,9 +77,10 @@ def dense(name, device, tiny=False, blocks=None, dtype=None, **changes):
     return model.eval()
 
 
-def random_trellis(shape, bits, device, experts=None, code="bytesum"):
+def random_trellis(shape, bits, device, experts=None, code="bytesum", effort="best", table=False):
     """Any bits are a valid matrix, which saves the search. Its weights have the spread of a dense model's."""
-    form = (TrellisFormat if code == "bytesum" else Exl3Format).plan(shape, bits, "best", code)
+    form = (TrellisFormat if code == "bytesum" else Exl3Format).plan(shape, bits, effort, code)
+    form = TrellisFormat.plan_table(shape, bits, effort) if table else form
     shapes = {key: t.shape for key, t in (form.stored_stack(experts) if experts else form.stored()).items()}
     tensors = {
         "weight": torch.randint(-(2**15), 2**15, shapes["weight"], dtype=torch.int16, device=device),
@@ -82,21 +90,21 @@ def random_trellis(shape, bits, device, experts=None, code="bytesum"):
     return QuantizedWeight(form, tensors, 0.0)
 
 
-def _pack_linears(module, bits, device, code="bytesum"):
+def _pack_linears(module, bits, device, code="bytesum", effort="best"):
     for name, layer in list(module.named_modules()):
         if isinstance(layer, torch.nn.Linear) and layer.out_features > 1 and "per_layer_model" not in name:
-            weight = random_trellis(tuple(layer.weight.shape), bits, device, code=code)
+            weight = random_trellis(tuple(layer.weight.shape), bits, device, code=code, effort=effort)
             module.set_submodule(name, TrellisLinear(weight.format, weight.tensors))
 
 
-def packed(name, bits, device, tiny=False, blocks=None, code="bytesum", **changes):
+def packed(name, bits, device, tiny=False, blocks=None, code="bytesum", effort="best", **changes):
     """In trellis codes, with the head at 6 bits. It is never dense, so the largest fits too."""
     model = dense(name, "meta", tiny, blocks, _dtype(device), **changes)
-    _pack_linears(model.model, bits, device, code)
-    _pack_linears(model, 6, device, code)
-    for mlp in [block.mlp for block in model.model.layers if hasattr(block.mlp, "experts")]:
+    _pack_linears(model.model, bits, device, code, effort)
+    _pack_linears(model, 6, device, code, effort)
+    for mlp in [part for block in model.model.layers for part in block.children() if hasattr(part, "experts")]:
         stacks = mlp.experts.gate_up_proj.shape, mlp.experts.down_proj.shape
-        mlp.experts = Experts(*(random_trellis((m, n), bits, device, count) for count, m, n in stacks))
+        mlp.experts = Experts(*(random_trellis((m, n), bits, device, count, effort=effort) for count, m, n in stacks))
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     for module in model.modules():
         for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -108,6 +116,13 @@ def packed(name, bits, device, tiny=False, blocks=None, code="bytesum", **change
             model._init_weights(module)
     for block in model.model.layers if model.config.model_type == "gemma4_text" else ():
         block.self_attn.q_norm.weight.data /= block.self_attn.head_dim**0.5  # it has no other scale for its scores
+    return model.eval()
+
+
+def with_tied_table(model, bits=6):
+    table = random_trellis(tuple(model.model.embed_tokens.weight.shape), bits, model.device, effort="fast", table=True)
+    model.model.embed_tokens = QuantizedEmbedding(table.format, table.tensors)
+    model.lm_head = TiedHead(model.model.embed_tokens)
     return model.eval()
 
 

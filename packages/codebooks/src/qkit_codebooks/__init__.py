@@ -11,6 +11,7 @@ from .grouped import grouped_trellis_linear, grouped_trellis_matmul
 from .ldlq import QuantizedMatrix, quantize_matrices, quantize_matrix
 from .linear import rotated_matrix, trellis_linear
 from .matmul import decode_matrix, trellis_matmul
+from .product import cpu_product
 from .rows import trellis_rows
 from .search import viterbi
 from .spec import MatrixSpec, TrellisLayer
@@ -24,6 +25,7 @@ __all__ = [
     "QuantizedMatrix",
     "SlowPathWarning",
     "TrellisLayer",
+    "cpu_product",
     "decode_matrix",
     "default_table",
     "describe_kernels",

@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "../_runtime/native.h"
+#include "../_runtime/product.h"
 #include "codes.h"
 
 using namespace qkit;
@@ -97,6 +98,35 @@ void add_directly(const Coded& w, const Nibbles& nibbles, int64_t first, const f
   for (int t = 0; t < Tokens; ++t) y[t * N] += total(sums[t]);
 }
 
+// Adds to `rows` columns of y. Those rows of W start at its value number `first`.
+void add_4bit(const Coded& w, const Nibbles& nibbles, int64_t first, int rows, const float* x, int64_t tokens, int64_t K,
+              float* y, int64_t N) {
+  if (tokens <= kDirectTokens && K % kRun == 0)
+    with_constant<kDirectTokens>(tokens, [&](auto constant) {
+      for (int r = 0; r < rows; ++r) add_directly<constant()>(w, nibbles, first + r * K, x, K, y + r, N);
+    });
+  else
+    add_by_panels<Floats, Floats, float>(
+        x, tokens, K, rows, y, N, Ahead(w.codes, 4, first),
+        [&](int r, int64_t k, int depth, float* out) { decode_nibbles(w, nibbles, first + r * K + k, depth, out); });
+}
+
+struct Layer : Product {
+  Coded w;
+  const float* bias;
+};
+
+void prepare(const Product* layer, int64_t, const float* x, void* row, int64_t) { std::memcpy(row, x, layer->row_bytes); }
+
+void multiply(const Product* product, int64_t matrix, const void* x, int64_t tokens, int64_t row, float* y, int64_t stride) {
+  const Layer& layer = *static_cast<const Layer*>(product);
+  const int64_t first = matrix * layer.outputs + row, rows = std::min(layer.step, layer.outputs - row);
+  for (int64_t t = 0; t < tokens; ++t)
+    for (int64_t r = 0; r < rows; ++r) y[t * stride + row + r] = layer.bias ? layer.bias[first + r] : 0;
+  add_4bit(layer.w, Nibbles(layer.w.table, layer.w.low_first), first * layer.inputs, int(rows),
+           static_cast<const float*>(x), tokens, layer.inputs, y + row, stride);
+}
+
 // Rows `begin` to `end` of x and y belong to one matrix of a stack.
 struct Segment {
   int64_t matrix, begin, end;
@@ -126,19 +156,14 @@ QKIT_API void qkit_matmul_4bit(ParallelFor run, const Coded* coded, int64_t N, i
   for_each_task(run, count * ceil_div(N, kTaskRows), ceil_div(kTaskWork, kTaskRows * K), [&](int64_t task) {
     const Segment& segment = segments[task % count];
     const int64_t row = task / count * kTaskRows, first = (segment.matrix * N + row) * K;
-    const int64_t tokens = segment.end - segment.begin;
-    const int rows = std::min<int64_t>(kTaskRows, N - row);
-    const float* x = all_x + segment.begin * K;
-    float* y = all_y + segment.begin * N + row;
-    if (tokens <= kDirectTokens && K % kRun == 0)
-      with_constant<kDirectTokens>(tokens, [&](auto constant) {
-        for (int r = 0; r < rows; ++r) add_directly<constant()>(w, nibbles, first + r * K, x, K, y + r, N);
-      });
-    else
-      add_by_panels<Floats, Floats, float>(
-          x, tokens, K, rows, y, N, Ahead(w.codes, 4, first),
-          [&](int r, int64_t k, int depth, float* out) { decode_nibbles(w, nibbles, first + r * K + k, depth, out); });
+    add_4bit(w, nibbles, first, std::min<int64_t>(kTaskRows, N - row), all_x + segment.begin * K,
+             segment.end - segment.begin, K, all_y + segment.begin * N + row, N);
   });
+}
+
+QKIT_API void qkit_4bit_product(ParallelFor, Layer* layer) {
+  layer->prepare = prepare, layer->multiply = multiply;
+  layer->step = 2 * kTaskRows, layer->row_bytes = 4 * layer->inputs;
 }
 
 // Adds x Wᵀ to y. x holds int8 values, widened: AVX2's multiply-add of bytes saturates, and that of 16 bits is exact.

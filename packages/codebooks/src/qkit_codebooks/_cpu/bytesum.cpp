@@ -1,5 +1,5 @@
-// Byte-sum codes and EXL3's in the layout of blocks: decoding into a dense panel, and fused with a product for a few
-// rows of x. H is the half bits of a weight.
+// Byte-sum codes and EXL3's in the layout of blocks, decoded into a dense panel of floats.
+// H is the half bits of a weight.
 //
 // The lanes of a vector are the eighths of a tile's ring, and so eight outputs. All of them cut their states at the
 // same bits, and no sum runs across lanes.
@@ -11,7 +11,6 @@
 namespace qkit {
 namespace {
 
-constexpr int64_t kMostBatch = 16;          // `BYTESUM_BATCH` in kernels.py
 constexpr int64_t kGrainWeights = 1 << 16;  // below this, waking a thread costs more than it saves
 
 #if defined(QKIT_AVX512) || defined(QKIT_AVX2)
@@ -119,17 +118,6 @@ void decode_tile(const Code& code, const uint8_t* group, int tile, Tile& out) {
                                     [&](int input, int vector, Floats weights) { out[input][vector] = weights; });
 }
 
-// Adds a strip's products with one row of x to `out`, storing no weight.
-template <int H, int V>
-void accumulate(const Code& code, const uint8_t* strip, int64_t groups, const float* x, Floats (&out)[kVectors]) {
-  Floats sums[2][kVectors] = {};
-  for (int64_t tile = 0; tile < 4 * groups; ++tile, x += 16)
-    code.each_weight<H, V, true>(strip + tile / 4 * 64 * H, tile % 4, [&](int input, int vector, Floats weights) {
-      sums[input % 2][vector] += weights * x[input];
-    });
-  for (int i = 0; i < kVectors; ++i) out[i] += sums[0][i] + sums[1][i];
-}
-
 template <int... kLane>
 Floats pick(Floats a, Floats b) {
 #ifdef __clang__
@@ -152,23 +140,19 @@ __attribute__((always_inline)) inline void transpose(Floats (&m)[kLanes], std::i
   if constexpr (kSpan > 1) transpose<kSpan / 2>(m, lanes);
 }
 
-struct Kernels {
-  decltype(&decode_tile<2, 1, true>) decode;
-  decltype(&accumulate<2, 1>) add;  // only for sums of bytes
-};
+using Decoder = decltype(&decode_tile<2, 1, true>);
 
 template <int V, bool kSumsBytes, int H = 16 / V>
-Kernels kernels_up_to(int64_t wanted) {
+Decoder decoder_up_to(int64_t wanted) {
   constexpr int kNarrower = H - (V == 1 && kSumsBytes && H <= 8 ? 1 : 2);
   if constexpr (H > 2)
-    if (wanted < H) return kernels_up_to<V, kSumsBytes, kNarrower>(wanted);
-  if constexpr (kSumsBytes) return {decode_tile<H, V, true>, accumulate<H, V>};
-  return {decode_tile<H, V, kSumsBytes>, nullptr};
+    if (wanted < H) return decoder_up_to<V, kSumsBytes, kNarrower>(wanted);
+  return decode_tile<H, V, kSumsBytes>;
 }
 
-Kernels kernels_for(const Spec& spec) {
-  if (spec.mode == k3inst || spec.mode == kMcg) return kernels_up_to<1, false>(spec.half_bits);
-  return spec.V == 2 ? kernels_up_to<2, true>(spec.half_bits) : kernels_up_to<1, true>(spec.half_bits);
+Decoder decoder_for(const Spec& spec) {
+  if (spec.mode == k3inst || spec.mode == kMcg) return decoder_up_to<1, false>(spec.half_bits);
+  return spec.V == 2 ? decoder_up_to<2, true>(spec.half_bits) : decoder_up_to<1, true>(spec.half_bits);
 }
 
 }  // namespace
@@ -177,7 +161,7 @@ Kernels kernels_for(const Spec& spec) {
 QKIT_API void qkit_bytesum_decode(ParallelFor run, const Spec* spec, const uint8_t* trellis, const float*, float* out,
                                   int64_t first, int64_t count) {
   const Code code(*spec);
-  const auto decode = kernels_for(*spec).decode;
+  const auto decode = decoder_for(*spec);
   const int64_t across = spec->across, stride = 64 * across;
   const bool rounds = spec->mode == kMul1;
   for_each_task(run, count * across, kGrainWeights / 1024, [&](int64_t g) {
@@ -193,37 +177,6 @@ QKIT_API void qkit_bytesum_decode(ParallelFor run, const Spec* spec, const uint8
         for (int i = 0; i < kLanes; ++i)
           std::memcpy(corner + (vector * kLanes + i) * stride + input, &square[i], sizeof(Floats));
       }
-  });
-}
-
-// y [batch, out_features] = x [batch, padded width] times the transposed matrix.
-QKIT_API void qkit_bytesum_matmul(ParallelFor run, const Spec* spec, const uint8_t* trellis, const float* x, float* y,
-                                  int64_t batch, int64_t out_features) {
-  const Code code(*spec);
-  const Kernels kernels = kernels_for(*spec);
-  const int64_t across = spec->across, group_bytes = 64 * spec->half_bits;
-  const bool is_fused = batch == 1 && kernels.add;
-  float offsets[kMostBatch] = {};
-  for (int64_t i = 0; code.offset != 0 && i < batch * 64 * across; ++i) offsets[i / (64 * across)] += code.offset * x[i];
-  for_each_task(run, ceil_div(out_features, 16), kGrainWeights / (1024 * across) + 1, [&](int64_t number) {
-    const uint8_t* strip = trellis + number * across * group_bytes;
-    Floats sums[kMostBatch][kVectors] = {};
-    if (is_fused) kernels.add(code, strip, across, x, sums[0]);
-    for (int64_t tile = 0; !is_fused && tile < 4 * across; ++tile) {
-      Tile weights;
-      kernels.decode(code, strip + tile / 4 * group_bytes, tile % 4, weights);
-      for (int64_t b = 0; b < batch; ++b) {
-        Floats parts[2][kVectors] = {};
-#pragma GCC unroll 16
-        for (int input = 0; input < 16; ++input)
-          for (int i = 0; i < kVectors; ++i)
-            parts[input % 2][i] += weights[input][i] * x[(b * 4 * across + tile) * 16 + input];
-        for (int i = 0; i < kVectors; ++i) sums[b][i] += parts[0][i] + parts[1][i];
-      }
-    }
-    for (int64_t b = 0; b < batch; ++b)
-      for (int64_t row = 0; row < std::min<int64_t>(16, out_features - 16 * number); ++row)
-        y[b * out_features + 16 * number + row] = sums[b][row / kLanes][row % kLanes] * code.unit + offsets[b];
   });
 }
 

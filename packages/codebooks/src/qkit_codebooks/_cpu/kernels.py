@@ -1,19 +1,21 @@
-"""The operations on the CPU, through the C++ beside this file. All arithmetic is in float32."""
+"""The operations on the CPU, through the C++ beside this file. Arithmetic is in float32, or in integers."""
 
 import functools
 import itertools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime.native import call
+from .._runtime._compat import private
+from .._runtime.native import Product, call
 from ..bytesum import EXL3_HASHES
 from ..factors import LARGEST_DENSE, factor, factor_order
 from ..reference.grouped import each_expert
 from ..spec import LAYOUTS, MatrixSpec
 
-FUSED_BATCH, BYTESUM_BATCH = 8, 16  # beyond these, decoding a panel for the library's matmul is faster
+FUSED_BATCH, BYTESUM_BATCH = 8, 64  # beyond these, for float32, decoding a panel for the library's matmul is faster
 PANEL_WEIGHTS = 1 << 19  # 2 MB, so that a panel is still in cache when it is multiplied
 
 
@@ -87,9 +89,6 @@ def decode_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype:
 def _product(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:
     """x Dᵀ for contiguous float32 x of the padded width."""
     matrix, y = (trellis.contiguous(), _floats(tlut)), x.new_empty(len(x), spec.out_features)
-    if spec.is_tuned_bytesum and len(x) <= BYTESUM_BATCH:
-        call("qkit_bytesum_matmul", _fields(spec), matrix[0], x, y, *y.shape)
-        return y
     if spec.layout == "kernel" and len(x) <= FUSED_BATCH:
         call("qkit_matmul", _fields(spec), *matrix, x, y, *y.shape)
         return y
@@ -102,7 +101,37 @@ def _product(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) 
     return y
 
 
+def sums_bytes(spec: MatrixSpec) -> bool:
+    return spec.is_tuned_bytesum and spec.code.decode_mode in ("bytesum", "mul1")
+
+
+@functools.cache
+def has_vnni() -> bool:
+    return bool(private("cpu._is_vnni_supported")())
+
+
+def bytesum_product(trellis: Tensor, SU: Any, SV: Any, bias: Tensor | None, spec: MatrixSpec, planes: int) -> Product:
+    """`Layer` of layer.cpp."""
+    tensors = _fields(spec), trellis.contiguous(), *map(_floats, (SU, SV, bias))
+    return Product("qkit_bytesum_product", *spec.shape, *tensors, *spec.blocks, int(has_vnni()), planes)
+
+
+def _in_integers(x: Tensor, trellis: Tensor, SU: Any, SV: Any, bias: Tensor | None, spec: MatrixSpec) -> Tensor | None:
+    """None where floats are faster. float32 takes two integers, so that the result is as good as in float32."""
+    if not sums_bytes(spec) or (x.dtype == torch.float32 and len(x) > BYTESUM_BATCH):
+        return None
+    product = bytesum_product(trellis, SU, SV, bias, spec, x.itemsize // 2)
+    rows, y = (
+        x.new_empty(len(x), product.row_bytes, dtype=torch.uint8),
+        x.new_empty(len(x), spec.out_features, dtype=torch.float32),
+    )
+    call("qkit_bytesum_linear", product.address, _floats(x), len(x), rows, y)
+    return y.to(x.dtype)
+
+
 def trellis_matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:
+    if (y := _in_integers(x, trellis, None, None, None, spec)) is not None:
+        return y
     padded = F.pad(x.float(), (0, spec.padded_shape[1] - spec.in_features)).contiguous()
     return _product(padded, trellis, tlut, spec).to(x.dtype)
 
@@ -110,6 +139,8 @@ def trellis_matmul(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: Matrix
 def trellis_linear(
     x: Tensor, trellis: Tensor, tlut: Tensor | None, SU: Tensor, SV: Tensor, bias: Tensor | None, spec: MatrixSpec
 ) -> Tensor:
+    if (y := _in_integers(x, trellis, SU, SV, bias, spec)) is not None:
+        return y
     rotated = x.new_zeros(len(x), spec.padded_shape[1], dtype=torch.float32)
     y = _product(_transform(x, rotated, True, spec.in_shards, SU, None, None), trellis, tlut, spec)
     return _transform(y, y, False, spec.out_shards, None, SV, bias).to(x.dtype)

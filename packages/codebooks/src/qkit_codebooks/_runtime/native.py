@@ -68,3 +68,20 @@ def call(name: str, *arguments: Any) -> int:
         function.restype = ctypes.c_int64
         function.argtypes = [ctypes.c_void_p] * (len(arguments) + 1)
     return function(_parallel_for(), *map(_argument, arguments))
+
+
+class Product:
+    """A linear layer, or a stack of them, that native code can call at `address`, as product.h describes.
+
+    Args:
+        function: The library's function that completes the struct.
+        fields: The library's own part of it. Tensors must be contiguous, and are kept alive.
+    """
+
+    def __init__(self, function: str, outputs: int, inputs: int, *fields: int | Tensor | None) -> None:
+        self._kept = [field.detach() for field in fields if isinstance(field, Tensor)]
+        numbers = 0, 0, 0, 0, outputs, inputs, *(_argument(field) or 0 for field in fields)
+        self._struct = (ctypes.c_int64 * len(numbers))(*numbers)
+        call(function, self._struct)
+        self.address, self.row_bytes = ctypes.addressof(self._struct), int(self._struct[3])
+        self.outputs, self.inputs = outputs, inputs

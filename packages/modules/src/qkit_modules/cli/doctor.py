@@ -9,7 +9,7 @@ import qkit_layouts
 import qkit_routing
 import torch
 
-from .._runtime import cards
+from .._runtime import cards, native
 from ..decoding import ops
 
 
@@ -31,6 +31,9 @@ def diagnosis(device: torch.device) -> str:
         kernels |= package.describe_kernels(device)
     kernels |= ops.OPS.describe(device, {"Decoder's attention": None, "Decoder's norm and gate": None})
     if device.type == "cpu":
+        if native.library():
+            steps = f"C++, {native.chosen_build()}, in float32: whole blocks run there"
+            kernels |= dict.fromkeys(("Decoder's attention", "Decoder's norm and gate"), steps)
         kernels["MXFP4 matmul"] = f"in a layer, NF4's kernel with another table ({kernels['NF4 and FP4 matmul']})"
     lines = [f"Python {platform.python_version()}, {versions}", f"On {device} ({name}):"]
     return "\n".join([*lines, *(f"  {operation:<26}{kernel}" for operation, kernel in kernels.items())])

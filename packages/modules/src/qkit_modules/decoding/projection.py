@@ -5,12 +5,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..formats import Operands
 from ..formats.dense import DenseFormat
-from ..layers import QuantizedLinear
+from ..layers import QuantizedLinear, TiedHead
 from . import ops
+
+
+class Logits(nn.Module):
+    """Of transformers' router, without its choice. They are computed in the weight's dtype."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.operands = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x.to(self.operands[0].dtype), *self.operands)
 
 
 def _is_known(layer: nn.Module) -> bool:
@@ -24,6 +36,13 @@ def _operands(layer: Any) -> Operands:
         layer._buffers.update({name: t.data for name, t in layer._buffers.items() if t is not None and t._is_view()})
         return Operands(layer.format, layer.tensors(), layer.bias)
     return Operands(DenseFormat(*layer.weight.shape), {"weight": layer.weight}, layer.bias)
+
+
+def native_operands(layer: Any) -> Operands | None:
+    """Those of any layer that is only a product."""
+    if type(layer) is Logits:
+        return Operands(DenseFormat(*layer.operands[0].shape), {"weight": layer.operands[0]}, layer.operands[1])
+    return _operands(layer) if _is_known(layer) or type(layer) is TiedHead else None
 
 
 def _adjoined(tensors: Sequence[Tensor]) -> Tensor:
@@ -74,6 +93,7 @@ class Projection:
     """The layers' outputs side by side. A layer that is not known, such as one with an adapter, is simply called."""
 
     def __init__(self, *layers: nn.Module) -> None:
+        self.layers: Sequence[Any] = layers
         parts = [_operands(layer) for layer in layers] if all(map(_is_known, layers)) else None
         self.fused = parts[0].format.fused(parts) if parts else None
         self.products: Sequence[Callable[[Tensor], Tensor]] = layers

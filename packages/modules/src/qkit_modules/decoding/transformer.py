@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import ops
 from .mixers import Mixer, states_for
@@ -31,6 +31,19 @@ class GatedMLP(NamedTuple):
     ) -> tuple[Tensor, Tensor]:
         x, total = self.gate_up.after_norm(x, residual, alpha, norm, eps)
         return self.finish(x), total
+
+
+class WithShared(NamedTuple):
+    """Experts, and an MLP that every token passes. `gate` gives the logit of that one's weight."""
+
+    experts: Callable[[Tensor], Tensor]
+    shared: GatedMLP
+    gate: nn.Module | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            return self.experts(x) + self.shared(x)
+        return torch.addcmul(self.experts(x), self.gate(x).sigmoid(), self.shared(x))
 
 
 class RoutedMLP(NamedTuple):
@@ -61,6 +74,10 @@ class Block(NamedTuple):
     after_attention: Tensor | None = None
     after_mlp: Tensor | None = None
     tail: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] | None = None
+
+
+def kept_token(x: Tensor, last: Tensor | None) -> Tensor:
+    return x[:, -1:].contiguous() if last is None else x.index_select(1, last)
 
 
 @dataclass(frozen=True)
@@ -102,10 +119,6 @@ class Transformer:
 
     def __call__(self, tokens: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
         """Appends tokens [batch, count] to the cache, and returns the logits after the last, or after `last` [1]."""
-
-        def kept(t: Tensor) -> Tensor:
-            return t[:, -1:].contiguous() if last is None else t.index_select(1, last)
-
         x, residual = self.embed(tokens), None
         extras = self.extras(tokens, x) if self.extras else None
         for number, (block, states) in enumerate(zip(self.blocks, cache.states, strict=True)):
@@ -113,7 +126,8 @@ class Transformer:
             x, residual = first(x, residual, self.alpha, block.attention_norm, self.eps)
             x = ops.attend(x, mixer, states, cache) if isinstance(mixer, Attention) else mixer(x, states, cache)
             if block is self.blocks[-1]:  # from here on, nothing reads the earlier tokens
-                x, residual, extras = kept(x), kept(residual), None if extras is None else kept(extras)
+                x, residual = kept_token(x, last), kept_token(residual, last)
+                extras = None if extras is None else kept_token(extras, last)
             x, steps = ops.norm(block.out(x), block.after_attention, self.eps), (self.alpha, block.mlp_norm, self.eps)
             if isinstance(block.mlp, GatedMLP):  # in two calls, which frees a prompt's inputs before the second
                 x, residual = block.mlp.gate_up.after_norm(x, residual, *steps)

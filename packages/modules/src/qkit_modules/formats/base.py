@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -80,6 +81,7 @@ class WeightFormat(ABC):
     codes: ClassVar[Sequence[str]] = ()  # what `plan` takes as `code`, if this very class says so. Jobs take the first
     calibrates: ClassVar[bool] = True  # whether `quantize` has a use for the Hessian
     stacks: ClassVar[bool] = False  # whether it has the methods for experts
+    native_rows: ClassVar[float] = math.inf  # with more rows of x, `matmul` is faster than `cpu_product`
     frozen: ClassVar[tuple[str, ...]] = ()  # float tensors that neither train nor change their dtype
     reserved: ClassVar[Mapping[str, int]] = {}  # for integer tensors, a value that only damage would put there
 
@@ -168,6 +170,10 @@ class WeightFormat(ABC):
 
     def fused(self, layers: Sequence[Operands]) -> Callable[..., tuple[Tensor, Tensor]] | None:
         """For a format whose kernels can take in a norm or a gate: a function like `fused_trellis_linear` of x."""
+        return None
+
+    def cpu_product(self, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Any:
+        """The matrix, or the stack, as a `Product` for the decoder's C++ to call; or None, and it calls `matmul`."""
         return None
 
     # For embeddings.

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import cards
+from .._runtime import cards, native
 from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, part_shape, taller
 from .grouped import Rows
 
@@ -33,6 +33,7 @@ class DenseFormat(WeightFormat):
     out_features: int
     in_features: int
     usual_bits, calibrates, stacks = 16, False, True
+    native_rows = 8
 
     @classmethod
     def plan(cls, shape: tuple[int, int], bits: float, effort: str) -> Self:
@@ -72,6 +73,16 @@ class DenseFormat(WeightFormat):
         else:
             y = _in_blocks(x, weights, rows.counts.long(), owner)
         return (y if bias is None else y + bias.to(y.dtype)[owner.clamp(max=len(weights) - 1)]).where(live, 0)
+
+    def cpu_product(self, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Any:
+        weight = tensors["weight"]
+        fits = weight.shape[-2:] == self.shape and (bias is None or bias.shape == weight.shape[:-1])
+        if not (
+            fits
+            and all(t is None or (t.is_cpu and t.dtype == torch.float32 and t.is_contiguous()) for t in (weight, bias))
+        ):
+            return None
+        return native.Product("qkit_dense_product", *self.shape, weight, bias)
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight"].float()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from qkit_blockwise import QuantState, dequantize_4bit, grouped_matmul_4bit, matmul_4bit, quantize_4bit
+from qkit_blockwise import QuantState, cpu_product, dequantize_4bit, grouped_matmul_4bit, matmul_4bit, quantize_4bit
 from torch import Tensor
 
 from .base import Axis, Cut, QuantizedWeight, Split, WeightFormat, check_sizes, part_shape, taller
@@ -25,6 +25,7 @@ class FourBitFormat(WeightFormat):
     blocksize: int = 64
     nested: bool = False
     calibrates, stacks, frozen = False, True, (*STATE_KEYS, "nested_offset")
+    native_rows = 96
 
     def __post_init__(self) -> None:
         check_sizes(out_features=self.out_features, in_features=self.in_features, blocksize=self.blocksize)
@@ -81,6 +82,9 @@ class FourBitFormat(WeightFormat):
     def grouped_matmul(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows) -> Tensor:
         weight = self.quant_state(tensors, x.dtype)
         return grouped_matmul_4bit(x, *weight, rows.counts, gather=rows.gather, top_k=rows.top_k, bias=bias)
+
+    def cpu_product(self, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Any:
+        return cpu_product(*self.quant_state(tensors, torch.float32), bias)
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return dequantize_4bit(*self.quant_state(tensors, torch.float32))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from qkit_blockwise import QuantState, grouped_matmul_4bit, matmul_4bit
+from qkit_blockwise import QuantState, cpu_product, grouped_matmul_4bit, matmul_4bit
 from qkit_layouts import MXFP4Weight, dequantize_mx, grouped_mxfp4_matmul, mxfp4_matmul, quantize_mx
 from torch import Tensor
 
@@ -32,6 +32,7 @@ class MXFP4Format(WeightFormat):
     in_features: int
     name, calibrates, stacks = "mxfp4", False, True
     reserved: ClassVar = {"scales": 255}
+    native_rows = 96
 
     def __post_init__(self) -> None:
         check_sizes(out_features=self.out_features, in_features=self.in_features)
@@ -105,6 +106,11 @@ class MXFP4Format(WeightFormat):
         if x.is_cpu:
             return gate(self.grouped_matmul(x, tensors, bias, rows))
         return self.grouped_matmul(x, tensors, bias, rows, activation=gate.kind, alpha=gate.alpha, limit=gate.limit)
+
+    def cpu_product(self, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Any:
+        return (
+            None if self.in_features % _BLOCK else cpu_product(*self._blockwise(tensors), bias, low_nibble_first=True)
+        )
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         tensors = self.as_stored(tensors)

@@ -16,6 +16,7 @@ from qkit_codebooks import (
     Codebook,
     MatrixSpec,
     TrellisLayer,
+    cpu_product,
     fused_trellis_linear,
     grouped_trellis_linear,
     quantize_matrices,
@@ -182,6 +183,9 @@ class TrellisFormat(WeightFormat):
             if isinstance(format, TrellisFormat)
         ]
         return functools.partial(fused_trellis_linear, layers=parts) if len(parts) == len(layers) else None
+
+    def cpu_product(self, tensors: Mapping[str, Tensor], bias: Tensor | None) -> Any:
+        return cpu_product(TrellisLayer(self.words(tensors), None, tensors["SU"], tensors["SV"], bias, self.spec))
 
     def _experts(self, x: Tensor, tensors: Mapping[str, Tensor], bias: Tensor | None, rows: Rows, gate: Any) -> Tensor:
         table = tensors["tlut"].detach() if "tlut" in tensors else None  # a shared table does not train

@@ -14,7 +14,8 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 
 from .. import _compat
 from .._runtime.warning import warn_slow_again
-from ..decoding import Replayed, Transformer, ops
+from ..decoding import Replayed, Transformer, natively, ops
+from ..decoding.native import PROMPT_ROWS, NativeTransformer
 from .families.base import family_of, is_composite
 from .handover import read_prompt
 from .static import CACHE_NAMES, StaticModel, steady_length, takes_static_cache
@@ -95,6 +96,7 @@ def prefill(engine: Any, tokens: Tensor, cache: Any) -> Tensor:
     """Appends prompts to the cache, and returns the logits after them."""
     is_fused = isinstance(engine, Transformer) and ops.has_kernels(tokens.device)
     rows = _PREFILL_ROWS if is_fused else min(_PREFILL_ROWS, _MASKED_ROWS)
+    rows = min(rows, PROMPT_ROWS) if isinstance(engine, NativeTransformer) else rows
     for chunk in tokens.split(max(rows // len(tokens), 1), 1):
         logits: Tensor = engine(chunk, cache)
     return logits
@@ -134,7 +136,7 @@ class Decoder:
                 if not (family := family_of(model)) and not (on_gpu and takes_static_cache(model)):
                     raise _DeclinedError(f"{type(model).__name__} has no static cache")
                 with torch.no_grad():
-                    self._engine = family.transformer() if family else StaticModel(model)
+                    self._engine = natively(family.transformer()) if family else StaticModel(model)
                 self._seen = _fingerprint(model)
             yield model
 

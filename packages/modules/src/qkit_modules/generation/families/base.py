@@ -4,10 +4,9 @@ import functools
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...decoding import Attention, Block, GatedMLP, Projection, RoutedMLP, Transformer
+from ...decoding import Attention, Block, GatedMLP, Logits, Projection, RoutedMLP, Transformer
 from ...decoding.mixers import Mixer
 from ...layers import Experts, MoE
 from ..static import FIXED_ROPES, steady_length
@@ -16,17 +15,6 @@ from ..static import FIXED_ROPES, steady_length
 FAMILIES: dict[str, type["Family"]] = {}
 _WIDEST_HEAD = 512
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
-
-
-class Logits(nn.Module):
-    """Of transformers' router, without its choice. They are computed in the weight's dtype."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        super().__init__()
-        self.operands = weight, bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.to(self.operands[0].dtype), *self.operands)
 
 
 def eps_of(norm: Any) -> float:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ...decoding import Projection
+from ...decoding import Logits, Projection, WithShared
 from ...decoding.mixers import LatentAttention, Mixer
 from ...decoding.parts import Latent
 from ...decoding.projection import dense_matrix
 from ...layers import MoE
-from .base import Family, Logits, eps_of
+from .base import Family, eps_of
 
 _HIGHEST_RANK = 512
 
@@ -48,4 +48,4 @@ class DeepSeek(Family):
             renormalize=config.norm_topk_prob,
             scale=config.routed_scaling_factor,
         )
-        return lambda x: experts(x) + shared(x)
+        return WithShared(experts, shared)

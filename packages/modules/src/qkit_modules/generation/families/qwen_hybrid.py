@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...decoding import Attention, Projection
+from ...decoding import Attention, Projection, WithShared
 from ...decoding.mixers import DeltaNet, Mixer
 from ...decoding.parts import DeltaRule
 from ...decoding.projection import dense_matrix
@@ -37,5 +37,4 @@ class QwenHybrid(Family):
         return None, DeltaNet(rule, Projection(*wide), weight), Projection(layer.out_proj)
 
     def routed(self, mlp: Any, router: Any) -> Any:
-        experts, shared = super().routed(mlp, router), self.gated(mlp.shared_expert)
-        return lambda x: torch.addcmul(experts(x), mlp.shared_expert_gate(x).sigmoid(), shared(x))
+        return WithShared(super().routed(mlp, router), self.gated(mlp.shared_expert), mlp.shared_expert_gate)
