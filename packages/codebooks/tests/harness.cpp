@@ -23,7 +23,17 @@ int main() {
   const auto trellis = given<uint8_t>(spec.down * spec.across * 64 * spec.half_bits);
   const auto SU = given<float>(inputs), SV = given<float>(outputs), bias = given<float>(outputs);
   const auto x = given<float>(rows * inputs);
-  qkit::wide::Layer layer{{nullptr, nullptr, 0, 0, outputs, inputs}, &spec, trellis.data(), SU.data(), SV.data(), bias.data(), sizes[3], sizes[4], 0, 1};
+  qkit::wide::Layer layer{{nullptr, nullptr, 0, 0, outputs, inputs},
+                          &spec,
+                          trellis.data(),
+                          SU.data(),
+                          SV.data(),
+                          bias.data(),
+                          sizes[3],
+                          sizes[4],
+                          0,
+                          1,
+                          1};
   qkit::wide::qkit_bytesum_product(in_turn, &layer);
   std::vector<char> prepared(rows * layer.row_bytes);
   std::vector<float> y(rows * outputs);

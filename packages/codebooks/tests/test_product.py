@@ -24,8 +24,10 @@ SPECS += [replace(SPECS[10], blocks=(1, 0))]
 ROWS = 1, 2, 7, 140
 
 
-def limit(spec, rows, planes=1):
+def limit(spec, rows, planes=1, in_bytes=False):
     """Of the error. `mul1` goes unrounded, and a lone row meets the hash's own bytes."""
+    if in_bytes and rows > 16 and spec.code.V == 2:
+        return 8e-3  # a step of 6, in weights whose spread is 234
     if rows * planes == 1 and spec.code.V == 2:
         return 8e-4
     return 4e-4 if spec.code.decode_mode == "mul1" else 1e-4 if planes == 1 else 2e-6
@@ -51,7 +53,8 @@ def test_every_code_at_every_row_count(backend, vnni, monkeypatch):
         layer, x = random_layer(spec, "cpu"), torch.randn(max(ROWS), spec.in_features)
         product, want = cpu_product(TrellisLayer(*layer, spec)), exact(x, layer, spec)
         for rows in ROWS:
-            assert rel(through(product, x[:rows]), want[:rows]) < limit(spec, rows), (spec, rows)
+            in_bytes = backend != "portable" and not vnni
+            assert rel(through(product, x[:rows]), want[:rows]) < limit(spec, rows, in_bytes=in_bytes), (spec, rows)
         assert rel(trellis_linear(x[:1], *layer, spec), want[:1]) < limit(spec, 1, 2), spec
 
 
@@ -63,7 +66,11 @@ def test_no_sum_overflows_and_no_size_is_lost(backend, frame):
     layer = torch.zeros(spec.trellis_shape, dtype=torch.int16), None, torch.ones(512), torch.ones(64), None
     x = torch.zeros(4, 512).index_fill_(1, torch.arange(0, 512, 128), 1) * torch.tensor([[1], [-1e30], [1e-25], [0]])
     product, want = cpu_product(TrellisLayer(*layer, spec)), exact(x, layer, spec)
-    for got in through(product, x), torch.cat([through(product, row[None]) for row in x]):
+    for got in (
+        through(product, x),
+        through(product, x.repeat(5, 1))[:4],
+        torch.cat([through(product, row[None]) for row in x]),
+    ):
         assert ((got - want).norm(dim=1) <= 1e-3 * want.norm(dim=1)).all()
 
 
@@ -72,7 +79,8 @@ def test_a_row_that_is_not_finite_gives_nan_and_spares_the_others(backend):
     layer, x = random_layer(spec := SPECS[6], "cpu"), torch.randn(3, spec.in_features)
     x[0, 5], x[1, 290] = torch.inf, torch.nan
     product = cpu_product(TrellisLayer(*layer, spec))
-    assert through(product, x).isnan().float().mean(1).tolist() == [1, 1, 0]
+    for times in 1, 6:
+        assert through(product, x.repeat(times, 1)).isnan().float().mean(1).tolist() == [1, 1, 0] * times
     assert all(through(product, row[None]).isnan().all() for row in x[:2])
     assert_rows_close(trellis_linear(x, *layer, spec)[2:], exact(x[2:], layer, spec))
 
@@ -107,4 +115,4 @@ def test_the_harness(compiler, runner, tmp_path):
             given = b"".join(ctypes.string_at(t.data_ptr(), t.nbytes) for t in tensors)
             output = subprocess.run([*runner, program], input=given, capture_output=True, check=True).stdout
             got = torch.frombuffer(bytearray(output), dtype=torch.float32).view(rows, -1)
-            assert rel(got, exact(x[:rows], layer, spec)) < limit(spec, rows), (spec, rows)
+            assert rel(got, exact(x[:rows], layer, spec)) < limit(spec, rows, in_bytes=not runner), (spec, rows)

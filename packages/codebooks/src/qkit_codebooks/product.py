@@ -12,8 +12,8 @@ from .spec import TrellisLayer
 def cpu_product(layer: TrellisLayer) -> Product | None:
     """The layer as the C struct of `_runtime/product.h`, or None if it is not on a CPU or has no integer kernels.
 
-    Its tensors may be stacks, with the experts first. The result shares them where it can. It rounds its inputs as
-    `trellis_linear` does those of 16 bits, and has no gradient.
+    Its tensors may be stacks, with the experts first. The result shares them where it can. It has no gradient, and
+    rounds its inputs about as float16 would. For over 16 rows at up to 4 bits, it may round the weights to 8 bits.
     """
     trellis, _, SU, SV, bias, spec = layer
     if not (check_tensor("trellis", trellis).is_cpu and OPS[trellis.device] is kernels and kernels.sums_bytes(spec)):
@@ -27,4 +27,4 @@ def cpu_product(layer: TrellisLayer) -> Product | None:
     if bias is not None:
         check_float("bias", bias, (*experts, spec.out_features))
     check_same_device("trellis", trellis, SU=SU, SV=SV, bias=bias)
-    return kernels.bytesum_product(trellis, SU, SV, bias, spec, 1)
+    return kernels.bytesum_product(trellis, SU, SV, bias, spec, 1, in_bytes=True)

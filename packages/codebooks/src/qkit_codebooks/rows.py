@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._checks import check_float, check_same_device, check_tensor
+from ._cpu import kernels as cpu_kernels
 from ._ops import OPS
 from .matmul import decode_matrix
 from .spec import MatrixSpec, spec_of
@@ -23,12 +24,14 @@ def _of_strips(key: str, count: int) -> MatrixSpec:
     return replace(spec, out_features=spec.td_x * count, in_features=spec.padded_shape[1])
 
 
-def _run_rows(_: ModuleType, ids: Tensor, trellis: Tensor, key: str) -> Tensor:
+def _run_rows(kernels: ModuleType, ids: Tensor, trellis: Tensor, key: str) -> Tensor:
     """A row shares its rings with the others of its strip of tiles, so the strip is decoded."""
     spec, out = spec_of(key), _new_rows(ids, trellis, key)
     # A GPU must not be waited for. As in nn.Embedding, its indexing traps such an id instead.
     if ids.is_cpu and (outside := (ids < 0) | (ids >= spec.out_features)).any():
         raise IndexError(f"ids must lie in [0, {spec.out_features}), got {ids[outside][0].item()}")
+    if kernels is cpu_kernels and spec.is_tuned_bytesum:
+        return cpu_kernels.decode_rows(ids, trellis, spec, out)
     strips, side = trellis.reshape(spec.padded_shape[0] // spec.td_x, -1), spec.td_x
     step = max(_MOST_WEIGHTS // (side * out.shape[1]) // 4, 1) * 4
     for start in range(0, len(ids), step):

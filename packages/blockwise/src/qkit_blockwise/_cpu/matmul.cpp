@@ -99,8 +99,8 @@ void add_directly(const Coded& w, const Nibbles& nibbles, int64_t first, const f
 }
 
 // Adds to `rows` columns of y. Those rows of W start at its value number `first`.
-void add_4bit(const Coded& w, const Nibbles& nibbles, int64_t first, int rows, const float* x, int64_t tokens, int64_t K,
-              float* y, int64_t N) {
+void add_4bit(const Coded& w, const Nibbles& nibbles, int64_t first, int rows, const float* x, int64_t tokens,
+              int64_t K, float* y, int64_t N) {
   if (tokens <= kDirectTokens && K % kRun == 0)
     with_constant<kDirectTokens>(tokens, [&](auto constant) {
       for (int r = 0; r < rows; ++r) add_directly<constant()>(w, nibbles, first + r * K, x, K, y + r, N);
@@ -116,9 +116,12 @@ struct Layer : Product {
   const float* bias;
 };
 
-void prepare(const Product* layer, int64_t, const float* x, void* row, int64_t) { std::memcpy(row, x, layer->row_bytes); }
+void prepare(const Product* layer, int64_t, const float* x, void* row, int64_t) {
+  std::memcpy(row, x, layer->row_bytes);
+}
 
-void multiply(const Product* product, int64_t matrix, const void* x, int64_t tokens, int64_t row, float* y, int64_t stride) {
+void multiply(const Product* product, int64_t matrix, const void* x, int64_t tokens, int64_t row, float* y,
+              int64_t stride) {
   const Layer& layer = *static_cast<const Layer*>(product);
   const int64_t first = matrix * layer.outputs + row, rows = std::min(layer.step, layer.outputs - row);
   for (int64_t t = 0; t < tokens; ++t)

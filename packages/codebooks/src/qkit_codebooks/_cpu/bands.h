@@ -77,24 +77,22 @@ class Hash {
         high_(Shorts{} + uint16_t(spec.index_hash >> 16)),
         mask_(Shorts{} + uint16_t((1 << spec.L) - 1)) {}
 
-  // For each state of up to kGroups groups, calls `use(tiles, pair, vector, low, high)` with the halves of its hash.
-  // Its first weight belongs to pair `16 * tiles + pair`. After each two tiles it calls `then(tiles)`.
-  // L is 12, or else 0 for any.
-  template <int H, int V, int L, class Use, class Then>
-  QKIT_INLINE void each_state(const Band& band, int64_t first, int64_t groups, Use use, Then then) const {
+  // For each state of up to kGroups groups, calls `use(pair, vector, low, high)` with the halves of its hash, and
+  // the pair that its first weight belongs to. L is 12, or else 0 for any.
+  template <int H, int V, int L, class Use>
+  QKIT_INLINE void each_state(const Band& band, int64_t first, int64_t groups, Use use) const {
     Shorts words[2 * kGroups][H + 1];
     read_groups<H>(band, first, groups, words);
 #pragma GCC unroll 1
     for (int64_t tiles = 0; tiles < 2 * groups; ++tiles) {
 #pragma GCC unroll 32
-      for (int i = 0; i < 32; i += V) {
-        for (int q = 0; q < kQuads && i * H % 64 < V * H; q += 2)  // a line for each strip, evenly spread
-          __builtin_prefetch((const void*)(uintptr_t(band.quads[q]) + kAhead + (2 * first + tiles) * 32 * H + i * H));
-        const int p = V == 1 ? i : (i & 24) | (i & 2) << 1 | (i & 4) >> 1;  // an input's two outputs in turn
+      for (int p = 0; p < 32; p += V) {
+        for (int q = 0; q < kQuads && p * H % 64 < V * H; q += 2)  // a line for each strip, evenly spread
+          __builtin_prefetch((const void*)(uintptr_t(band.quads[q]) + kAhead + (2 * first + tiles) * 32 * H + p * H));
         const Shorts state = cut<L>(words[tiles], 16 * H - (p + V) * H / 2);
-        use(tiles, (p & 2) * 4 + (p & 24) / 4 + p % 2, p / 4 % 2, state * low_, high_product(state, low_) + state * high_);
+        use(16 * tiles + (p & 2) * 4 + (p & 24) / 4 + p % 2, p / 4 % 2, state * low_,
+            high_product(state, low_) + state * high_);
       }
-      then(tiles);
     }
   }
 
@@ -116,14 +114,17 @@ class Hash {
 class Frame {
  public:
   explicit Frame(const Spec& spec) {
-    for (int i = 0; i < 4; ++i) rows_[i / 2][i % 2] = pair_of_bytes(spec.frame[i / 2][i % 2 * 2], spec.frame[i / 2][i % 2 * 2 + 1]);
+    for (int i = 0; i < 4; ++i)
+      rows_[i / 2][i % 2] = pair_of_bytes(spec.frame[i / 2][i % 2 * 2], spec.frame[i / 2][i % 2 * 2 + 1]);
   }
   QKIT_INLINE Shorts operator()(int v, Shorts low, Shorts high) const {
     return weighed(low, rows_[v][0]) + weighed(high, rows_[v][1]);
   }
 
  private:
-  static Shorts pair_of_bytes(int64_t low, int64_t high) { return Shorts{} + uint16_t(uint8_t(low) | uint8_t(high) << 8); }
+  static Shorts pair_of_bytes(int64_t low, int64_t high) {
+    return Shorts{} + uint16_t(uint8_t(low) | uint8_t(high) << 8);
+  }
   Shorts rows_[2][2];
 };
 

@@ -171,12 +171,30 @@ QKIT_API void qkit_bytesum_decode(ParallelFor run, const Spec* spec, const uint8
     for (int vector = 0; vector < kVectors; ++vector)
       for (int input = 0; input < 64; input += kLanes) {
         Floats square[kLanes];
-        for (int i = 0; i < kLanes; ++i) square[i] = tiles[input / 16][input % 16 + i][vector] * code.unit + code.offset;
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = tiles[input / 16][input % 16 + i][vector] * code.unit + code.offset;
         for (int i = 0; rounds && i < kLanes; ++i) square[i] = to_half(square[i]);
         transpose(square, std::make_integer_sequence<int, kLanes>());
         for (int i = 0; i < kLanes; ++i)
           std::memcpy(corner + (vector * kLanes + i) * stride + input, &square[i], sizeof(Floats));
       }
+  });
+}
+
+// Writes the rows `ids` of a `bytesum` matrix, at their padded width.
+QKIT_API void qkit_bytesum_rows(ParallelFor run, const Spec* spec, const uint8_t* trellis, const int64_t* ids,
+                                int64_t count, float* out) {
+  const Code code(*spec);
+  const auto decode = decoder_for(*spec);
+  const int64_t across = spec->across;
+  for_each_task(run, count * across, kGrainWeights / 1024, [&](int64_t g) {
+    const int64_t id = ids[g / across];
+    for (int i = 0; i < 4; ++i) {
+      Tile tile;
+      decode(code, trellis + (id / 16 * across + g % across) * 64 * spec->half_bits, i, tile);
+      for (int input = 0; input < 16; ++input)
+        out[64 * g + 16 * i + input] = tile[input][id % 16 / kLanes][id % kLanes] * code.unit;
+    }
   });
 }
 

@@ -86,6 +86,11 @@ def decode_matrix(trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec, dtype:
     return out[: spec.out_features, : spec.in_features].to(dtype).contiguous()
 
 
+def decode_rows(ids: Tensor, trellis: Tensor, spec: MatrixSpec, out: Tensor) -> Tensor:
+    call("qkit_bytesum_rows", _fields(spec), trellis.contiguous(), ids.long().contiguous(), len(ids), out)
+    return out
+
+
 def _product(x: Tensor, trellis: Tensor, tlut: Tensor | None, spec: MatrixSpec) -> Tensor:
     """x Dᵀ for contiguous float32 x of the padded width."""
     matrix, y = (trellis.contiguous(), _floats(tlut)), x.new_empty(len(x), spec.out_features)
@@ -110,10 +115,12 @@ def has_vnni() -> bool:
     return bool(private("cpu._is_vnni_supported")())
 
 
-def bytesum_product(trellis: Tensor, SU: Any, SV: Any, bias: Tensor | None, spec: MatrixSpec, planes: int) -> Product:
+def bytesum_product(
+    trellis: Tensor, SU: Any, SV: Any, bias: Tensor | None, spec: MatrixSpec, planes: int, in_bytes: bool = False
+) -> Product:
     """`Layer` of layer.cpp."""
     tensors = _fields(spec), trellis.contiguous(), *map(_floats, (SU, SV, bias))
-    return Product("qkit_bytesum_product", *spec.shape, *tensors, *spec.blocks, int(has_vnni()), planes)
+    return Product("qkit_bytesum_product", *spec.shape, *tensors, *spec.blocks, int(has_vnni()), planes, int(in_bytes))
 
 
 def _in_integers(x: Tensor, trellis: Tensor, SU: Any, SV: Any, bias: Tensor | None, spec: MatrixSpec) -> Tensor | None:

@@ -54,8 +54,7 @@ QKIT_INLINE Shorts weighed(Shorts bytes, Shorts factors) {
 
 // Adds the products of each word's two signed halves, modulo 2^32.
 template <bool kVnni>
-QKIT_INLINE void add_products(Words& sum, Shorts a, uint32_t pair) {
-  const Words b = Words{} + pair;
+QKIT_INLINE void add_products(Words& sum, Shorts a, Words b) {
 #if defined(QKIT_X86)
   if constexpr (kVnni)
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the rest of this build must run without it

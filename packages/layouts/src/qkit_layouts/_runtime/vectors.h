@@ -68,6 +68,11 @@ constexpr int across(int lane) {
   return lane ^ kSpan;
 }
 
+template <int kParity>
+constexpr int every_other(int lane) {
+  return 2 * lane + kParity;
+}
+
 // Joins all lanes with `join`.
 template <int kSpan = kLanes / 2, class Join>
 QKIT_INLINE float reduced(Floats x, Join join) {

@@ -27,9 +27,10 @@ void multiply(const Product* product, int64_t matrix, const void* rows, int64_t 
           if (j * kLanes % 16 == 0) __builtin_prefetch((const void*)(uintptr_t(w + i + j * kLanes) + 2048));
           sums[j] += load(w + i + j * kLanes) * load(x + i + j * kLanes);
         }
-      for (int64_t i = whole; i < inputs; i += kLanes) sums[0] += load_up_to(w + i, inputs - i) * load_up_to(x + i, inputs - i);
-      y[row * y_stride + output] =
-          total(sums[0] + sums[1] + (sums[2] + sums[3])) + (dense.bias ? dense.bias[matrix * dense.outputs + output] : 0);
+      for (int64_t i = whole; i < inputs; i += kLanes)
+        sums[0] += load_up_to(w + i, inputs - i) * load_up_to(x + i, inputs - i);
+      y[row * y_stride + output] = total(sums[0] + sums[1] + (sums[2] + sums[3])) +
+                                   (dense.bias ? dense.bias[matrix * dense.outputs + output] : 0);
     }
   }
 }

@@ -27,7 +27,8 @@ void select(const Experts& step, float* scores, float* spare, int32_t* ids, floa
     }
     std::fill_n(choice, count, -INFINITY);
     for (int64_t kept = 0; kept < step.topk_group; ++kept)
-      for (int64_t first = size * take_best(worth, step.n_group), i = first; i < first + size; ++i) choice[i] = value(i);
+      for (int64_t first = size * take_best(worth, step.n_group), i = first; i < first + size; ++i)
+        choice[i] = value(i);
   }
   sum = 0;
   for (int64_t j = 0; j < step.top_k; ++j) sum += weights[j] = scores[ids[j] = int32_t(take_best(choice, count))];

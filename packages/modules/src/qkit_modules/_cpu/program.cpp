@@ -6,7 +6,7 @@ namespace {
 
 void run(const Sum& step, const Pass& pass, Team& team) {
   team.each(pass.rows(), [&](int64_t row) {
-    const float *x = pass.registers[step.source] + row * step.width;
+    const float* x = pass.registers[step.source] + row * step.width;
     const float factor = float(step.alpha) * (step.gate < 0 ? 1 : sigmoid(pass.registers[step.gate][row]));
     float* y = pass.registers[step.target] + row * step.width;
     for (int64_t i = 0; i < step.width; ++i) y[i] += factor * x[i];
@@ -59,12 +59,24 @@ QKIT_API void qkit_run(ParallelFor threads, const char* program, int64_t bytes, 
     for (int64_t at = 0; at < bytes;) {
       const Step& step = *reinterpret_cast<const Step*>(program + at);
       switch (at += step.bytes; step.kind) {
-        case kSum: run(static_cast<const Sum&>(step), *pass, team); break;
-        case kNorm: run(static_cast<const Norm&>(step), *pass, team); break;
-        case kProject: run(static_cast<const Project&>(step), *pass, team); break;
-        case kGate: run(static_cast<const Gate&>(step), *pass, team); break;
-        case kAttend: run(static_cast<const Attend&>(step), *pass, team); break;
-        case kExperts: run(static_cast<const Experts&>(step), *pass, team); break;
+        case kSum:
+          run(static_cast<const Sum&>(step), *pass, team);
+          break;
+        case kNorm:
+          run(static_cast<const Norm&>(step), *pass, team);
+          break;
+        case kProject:
+          run(static_cast<const Project&>(step), *pass, team);
+          break;
+        case kGate:
+          run(static_cast<const Gate&>(step), *pass, team);
+          break;
+        case kAttend:
+          run(static_cast<const Attend&>(step), *pass, team);
+          break;
+        case kExperts:
+          run(static_cast<const Experts&>(step), *pass, team);
+          break;
       }
     }
   });

@@ -81,7 +81,8 @@ void run(const Experts&, const Pass&, Team&);
 QKIT_INLINE Floats exponential(Floats x) {
   const Floats within = x < -80 ? -80 : x > 80 ? 80 : x, lifted = within * 1.44269504f + kRounder;
   const Floats r = within - (lifted - kRounder) * 0.693359375f + (lifted - kRounder) * 2.12194440e-4f;
-  const Floats series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+  const Floats series =
+      1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
   return x < -80 ? 0 : series * Floats((Words(lifted) + 127) << 23);
 }
 
@@ -94,11 +95,6 @@ inline void normalize(const float* x, int64_t width, const float* weight, double
   for (int64_t i = 0; i < width; i += kLanes) squares += load_up_to(x + i, width - i) * load_up_to(x + i, width - i);
   const float factor = 1 / std::sqrt(total(squares) / float(width) + float(eps));
   for (int64_t i = 0; i < width; ++i) out[i] = x[i] * factor * (weight ? weight[i] : 1);
-}
-
-template <int kParity>
-constexpr int every_other(int lane) {
-  return 2 * lane + kParity;
 }
 
 inline void activate(const Activation& how, const float* z, int64_t width, float* out) {

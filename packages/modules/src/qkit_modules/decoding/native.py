@@ -16,7 +16,7 @@ from .program import GELU, MOST_PRODUCTS, Pass, Program, Register, activation_of
 from .projection import Projection, native_operands
 from .transformer import Block, GatedMLP, RoutedMLP, Transformer, WithShared, kept_token
 
-STREAM, BRANCH, NORMED, WIDE, NARROW, LOGITS, SHARED = Register
+STREAM, BRANCH, NORMED, WIDE, NARROW, LOGITS, SHARED, RESULT = Register
 PROMPT_ROWS = 264  # in one pass. More would take memory, and decode no weight less often
 _ROW_COUNTS = 8, 96, PROMPT_ROWS  # the formats' `native_rows`, and so the sizes that get a program of their own
 
@@ -87,7 +87,9 @@ class _Writer:
             width = block.out.layers[0].in_features
             program.python(lambda now, x: [mixer(x, now.cache.states[number], now.cache)], [source], {NARROW: width})
 
-    def keep_last(self) -> None:
+    def keep_last(self, rows: int) -> None:
+        self.rows = rows
+
         def kept(now: Pass, *tensors: Tensor) -> list[Tensor]:
             now.tokens, last, extras = 1, now.given["last"], now.given["extras"]
             now.given["extras"] = None if extras is None else kept_token(extras, last)
@@ -118,22 +120,20 @@ class NativeTransformer(Transformer):
     """It computes what `Transformer` does. Layers with an adapter, latent attention and DeltaNet run in PyTorch."""
 
     @functools.cached_property
-    def _programs(self) -> dict[tuple[int, int, bool], tuple[Program, Program]]:
+    def _programs(self) -> dict[tuple[int, int, bool], Program]:
         return {}
 
-    def _written(self, rows: int, batch: int, is_prompt: bool) -> tuple[Program, Program]:
-        """The blocks, and the head. That has a program of its own, since it needs room for no more than a token."""
-        blocks, head = _Writer(self, rows), _Writer(self, batch)
+    def _written(self, rows: int, batch: int, is_prompt: bool) -> Program:
+        writer = _Writer(self, rows)
         for number, block in enumerate(self.blocks):
-            blocks.mix(number, block)
+            writer.mix(number, block)
             if is_prompt and number == len(self.blocks) - 1:  # from here on, nothing reads the earlier tokens
-                blocks.keep_last()
-                blocks.rows = batch
-            blocks.finish(number, block)
-        head.project(self.head, head.program.norm(STREAM, NORMED, self.norm, self.eps), WIDE)
-        return blocks.program, head.program
+                writer.keep_last(batch)
+            writer.finish(number, block)
+        writer.project(self.head, writer.program.norm(STREAM, NORMED, self.norm, self.eps), RESULT)
+        return writer.program
 
-    def programs(self, batch: int, tokens: int) -> tuple[Program, Program]:
+    def program(self, batch: int, tokens: int) -> Program:
         rows, few = (next((most for most in _ROW_COUNTS if n <= most), PROMPT_ROWS) for n in (batch * tokens, batch))
         if (key := (rows, few, tokens > 1)) not in self._programs:
             self._programs[key] = self._written(*key)
@@ -141,17 +141,12 @@ class NativeTransformer(Transformer):
 
     def __call__(self, tokens: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
         (batch, count), x = tokens.shape, self.embed(tokens)
-        (blocks, head), width = self.programs(batch, count), len(self.norm)
-        now = Pass(
-            blocks.widest, batch, count, cache, last=last, extras=self.extras(tokens, x) if self.extras else None
-        )
-        now.view(STREAM, width).copy_(x)
-        blocks.run(now)
-        end = Pass(head.widest, batch, 1, cache)
-        end.view(STREAM, width).copy_(now.view(STREAM, width))
-        head.run(end)
+        program, extras = self.program(batch, count), self.extras(tokens, x) if self.extras else None
+        now = Pass(program.widest, batch, count, cache, last=last, extras=extras)
+        now.view(STREAM, len(self.norm)).copy_(x)
+        program.run(now)
         cache.filled.add_(count)
-        return self.scaled(end.view(WIDE, head.widths[WIDE])[:, 0])
+        return self.scaled(now.view(RESULT, program.widths[RESULT])[:, 0])
 
 
 def natively(model: Transformer) -> Transformer:

@@ -14,7 +14,7 @@ from ..formats import Gate
 from ..layers import MoE
 from .parts import Attention, Cache
 
-Register = enum.IntEnum("Register", "STREAM BRANCH NORMED WIDE NARROW LOGITS SHARED", start=0)
+Register = enum.IntEnum("Register", "STREAM BRANCH NORMED WIDE NARROW LOGITS SHARED RESULT", start=0)
 Kind = enum.IntEnum("Kind", "SUM NORM PROJECT GATE ATTEND EXPERTS", start=0)
 MOST_PRODUCTS = 4  # in one step
 _WIDEST_HEAD = 512
@@ -26,11 +26,12 @@ def activation_of(gate: Gate) -> tuple[int, float, float]:
 
 
 class Pass:
-    """One call's registers. `tokens` may shrink on the way."""
+    """One call's registers. `tokens` shrinks to 1 on the way, before the last register is written."""
 
     def __init__(self, widths: Sequence[int], batch: int, tokens: int, cache: Cache, **given: Any) -> None:
         self.batch, self.tokens, self.cache, self.given = batch, tokens, cache, given
-        self.registers = [cache.angles.new_empty(batch * tokens * width) for width in widths]
+        self.registers = [cache.angles.new_empty(batch * tokens * width) for width in widths[:-1]]
+        self.registers.append(cache.angles.new_empty(batch * widths[-1]))
 
     def view(self, register: int, width: int) -> Tensor:
         return self.registers[register][: self.batch * self.tokens * width].view(self.batch, self.tokens, width)

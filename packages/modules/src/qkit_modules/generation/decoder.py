@@ -92,6 +92,11 @@ def _padding(mask: Tensor | None, tokens: Tensor) -> Tensor:
     return (~mask).sum(1)
 
 
+def likeliest(scores: Tensor) -> Tensor:
+    """Each row's. On a CPU torch would wake its threads for this, and wait for any that has lost its core."""
+    return torch.from_numpy(scores.float().numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+
+
 def prefill(engine: Any, tokens: Tensor, cache: Any) -> Tensor:
     """Appends prompts to the cache, and returns the logits after them."""
     is_fused = isinstance(engine, Transformer) and ops.has_kernels(tokens.device)
@@ -194,8 +199,8 @@ class Decoder:
         running = tokens.new_ones(len(tokens), dtype=torch.bool)
         pad = _compat.pad_token(config) if len(tokens) > 1 and any(hasattr(r, "eos_token_id") for r in rules) else None
         while True:
-            scores = processors(tokens, logits.to(torch.float32, copy=True))
-            new = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+            scores = processors(tokens, logits.to(torch.float32, copy=logits.is_cuda))  # a graph reuses its result
+            new = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else likeliest(scores)
             new = new if pad is None else new.where(running, pad)
             tokens = torch.cat([tokens, new[:, None]], 1)
             running &= ~rules(tokens, None)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..generation.decoder import likeliest
 from ..generation.sampling import COLDEST
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -97,7 +98,7 @@ def choose(logits: Tensor, rows: Sequence[Sampler]) -> Tensor:
             if not row.is_greedy:
                 own.exponential_(generator=row.generator)
         scores = _filtered(scores, [row.settings for row in rows]) - clocks.clamp_(min=1e-30).log_()
-    tokens = scores.argmax(1)
+    tokens = likeliest(scores)
     for number, row in enumerate(rows):
         if row.counts is not None:
             row.counts.index_add_(0, tokens[number : number + 1], row.counts.new_ones(1))

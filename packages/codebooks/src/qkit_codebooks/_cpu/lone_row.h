@@ -1,0 +1,111 @@
+// A lone row times a byte-sum code with V = 2, which is most of the work of generating.
+//
+// The frame is applied to x, which then meets the hash's own bytes, so no weight is ever made.
+//
+// The words are read in their stored order. A lane is a quarter of a tile's eighth: four states, for two outputs.
+#pragma once
+#include "inputs.h"
+#include "ratios.h"
+
+namespace qkit::wide {
+
+constexpr int kParts = 16 / kLanes;  // vectors for an eighth of a group
+
+// A span of x. Its product with a row of the matrix is `scale * Σ sizes · (ratios · bytes) + offset`.
+struct Framed {
+  uint32_t ratios[kSpan / 2], sizes[kSpan / 2];  // by group, by the half of a tile's inputs, and then by lane
+  float scale, offset, unused[14];
+};
+
+// At 2 bits, eight lanes hold a whole eighth. The first part is then each word's lower half, and the second its upper.
+constexpr bool in_halves(int64_t K) { return K == 2 && kLanes == 8; }
+
+inline void frame_span(const Spec& spec, const float* x, float factor, Framed& out) {
+  float ordered[kSpan], frame[2][4];  // the frame is made small, so that no sum of factors can overflow
+  for (int i = 0; i < kSpan; i += 8) std::memcpy(ordered + i / 64 * 64 + i % 16 * 4 + i % 64 / 16 * 8, x + i, 32);
+  for (int i = 0; i < 8; ++i) frame[i / 4][i % 4] = float(spec.frame[i / 4][i % 4]) / 4096;
+  Factors<kSpan / 2> factors;
+  for (int i = 0; i < factors.kVectors; i += 2) {
+    Floats inputs[2][2];
+    for (int j = 0; j < 2; ++j) {
+      const Floats a = load(ordered + 2 * (i + j) * kLanes), b = load(ordered + (2 * (i + j) + 1) * kLanes);
+      inputs[0][j] = shuffled<every_other<0>>(a, b), inputs[1][j] = shuffled<every_other<1>>(a, b);
+    }
+    for (int v = 0; v < 2 && in_halves(spec.K); ++v) {
+      const Floats a = inputs[v][0], b = inputs[v][1];
+      inputs[v][0] = shuffled<every_other<1>>(a, b), inputs[v][1] = shuffled<every_other<0>>(a, b);
+    }
+    for (int j = 0; j < 2; ++j) {
+      const auto of_byte = [&](int byte) { return inputs[0][j] * frame[0][byte] + inputs[1][j] * frame[1][byte]; };
+      for (int half = 0; half < 2; ++half) factors.set(i + j, half, of_byte(2 * half), of_byte(2 * half + 1));
+    }
+  }
+  const float step = factors.step(reduced(factors.magnitudes, larger) / 8e6f);  // so that a lane's sum fits 31 bits
+  const auto sums = factors.round(step, out.ratios, out.sizes);
+  out.scale = step * factor * (4096 / 256), out.offset = -127.5f * (sums[0] + sums[1]) * out.scale;
+}
+
+// For `shuffled`: the upper half of each word, below the lower half of the word before it in the ring.
+constexpr int upper_half(int half) {
+  return half % 2 == 0 ? half + 1 : half % 4 == 1 ? 2 * kLanes + half + 1 : half - 3;
+}
+
+// For `shuffled`: each lane's last bytes of the ring but kSkipped, from its tile's eighth and the one before that.
+template <int K, int kSkipped>
+constexpr int window(int byte) {
+  const int in_ring = (byte % 16 / 4 + 1) * K - 1 - kSkipped - byte % 4;
+  return byte / 16 * 16 + (in_ring < 0 ? 4 * kLanes + ((in_ring + 4 * K) ^ 3) : in_ring ^ 3);
+}
+
+// Gives the 16 outputs of a strip. The matrix has bytes up to `end`, and its states have at most kL bits.
+template <int K, int kL, bool kVnni>
+void multiply_strip(const Spec& spec, const uint8_t* strip, const uint8_t* end, const Framed* x, float* y) {
+  using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+  const uint32_t multiplier = uint32_t(spec.index_hash), mask = (1u << spec.L) - 1;
+  Floats totals[16] = {};
+  float offset = 0;
+  for (int64_t first = 0; first < spec.across; first += kGroups, ++x) {
+    Words sums[16] = {};
+    for (int64_t group = 0; group < std::min<int64_t>(kGroups, spec.across - first); ++group) {
+      const uint8_t* words = strip + (first + group) * 128 * K;
+      uint8_t spare[128 * K + 16];
+      if (K < 4 && end - words < int(sizeof spare)) {  // the last load would pass the end
+        std::memset(spare + 128 * K, 0, 16);
+        words = static_cast<uint8_t*>(std::memcpy(spare, words, 128 * K));
+      }
+#pragma GCC unroll 4
+      for (int part = 0; part < kParts; ++part) {
+        const uint8_t* tiles[kQuads];
+        for (int q = 0; q < kQuads; ++q) tiles[q] = words + (in_halves(K) ? 0 : part * kQuads + q) * 4 * K;
+        const auto eighth = [&](int e) QKIT_LAMBDA {
+          return K == 4 || in_halves(K) ? load<Bytes>(tiles[0] + 16 * K * e) : Bytes(joined(tiles, 16 * K * e));
+        };
+        const int64_t at = 32 * group + part * kLanes;
+        const Shorts ratios[] = {load<Shorts>(x->ratios + at), load<Shorts>(x->ratios + at + 16)};
+        const Words sizes[] = {load<Words>(x->sizes + at), load<Words>(x->sizes + at + 16)};
+        Bytes before = eighth(7);
+#pragma GCC unroll 8
+        for (int e = 0; e < 8; ++e) {
+          if (const int done = (8 * part + e) * 16 * K / kParts; done % 64 < 16 * K / kParts)
+            __builtin_prefetch((const void*)(uintptr_t(words) + kAhead + done));
+          const Bytes own = eighth(e);
+          Words windows[] = {Words(shuffled<window<K, 0>>(own, before)), Words(shuffled<window<K, 1>>(own, before))};
+          if (in_halves(K)) windows[0] = part ? Words(shuffled<upper_half>(Shorts(own), Shorts(before))) : Words(own);
+#pragma GCC unroll 4
+          for (int s = 0; s < 4; ++s) {
+            const int low = (3 - s) * 2 * K, skipped = K == 4 ? low / 8 % 2 : low + kL > 32;
+            const Words hash = (windows[skipped] >> (low - 8 * skipped) & mask) * multiplier;
+            add_products<kVnni>(sums[s / 2 * 8 + e], weighed(Shorts(hash), ratios[s % 2]), sizes[s % 2]);
+          }
+          before = own;
+        }
+        asm("" : "+m"(sums));  // they cannot all stay in registers
+      }
+    }
+    for (int i = 0; i < 16; ++i) totals[i] += __builtin_convertvector(Ints(sums[i]), Floats) * x->scale;
+    offset += x->offset;
+  }
+  for (int i = 0; i < 16; ++i) y[i] = total(totals[i]) + offset;
+}
+
+}  // namespace qkit::wide
