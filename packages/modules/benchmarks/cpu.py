@@ -73,7 +73,8 @@ def cases(device, quick):
         model = ours(name, bits, 2)
         for block in model.model.layers if name == GRANITE else ():  # all experts, so no near ties
             block.block_sparse_moe.router.top_k = model.config.num_local_experts
-        return *agreement(Decoder(model), 1, prompt)[:2], 5e-3
+        # A long prompt rounds the weights of 14 products to 8 bits, by 0.74% each.
+        return [(*agreement(Decoder(model), 1, length)[:2], error) for length, error in ((4, 5e-3), (prompt, 0.028))]
 
     def timed(name, bits, job, side):
         def measure():

@@ -45,10 +45,7 @@ inline void frame_span(const Spec& spec, const float* x, float factor, Framed& o
   out.scale = step * factor * (4096 / 256), out.offset = -127.5f * (sums[0] + sums[1]) * out.scale;
 }
 
-// For `shuffled`: the upper half of each word, below the lower half of the word before it in the ring.
-constexpr int upper_half(int half) {
-  return half % 2 == 0 ? half + 1 : half % 4 == 1 ? 2 * kLanes + half + 1 : half - 3;
-}
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 // For `shuffled`: each lane's last bytes of the ring but kSkipped, from its tile's eighth and the one before that.
 template <int K, int kSkipped>
@@ -57,10 +54,40 @@ constexpr int window(int byte) {
   return byte / 16 * 16 + (in_ring < 0 ? 4 * kLanes + ((in_ring + 4 * K) ^ 3) : in_ring ^ 3);
 }
 
+// For tiles' eighths of K words: the lower half of each last word comes from the eighth before.
+template <int K>
+constexpr int with_earlier_end(int half) {
+  return half % (2 * K) == 2 * K - 2 ? 2 * kLanes + half : half;
+}
+
+// For those: each word without its kSkipped lowest bytes, below the lowest of the word before it.
+template <int K, int kSkipped>
+constexpr int earlier_window(int byte) {
+  const int word = byte / 4 % K, at = byte % 4 + kSkipped;
+  return byte / (4 * K) * 4 * K + (at < 4 ? 4 * word + at : 4 * ((word + K - 1) % K) + at - 4);
+}
+
+// An eighth's four states for each lane, at the bottom of its word. Where lanes are whole words, a state that starts
+// on a byte is simply loaded from there.
+template <int K, int kL>
+QKIT_INLINE std::array<Words, 4> states_of(const uint8_t* at, int part, Bytes own, Bytes before) {
+  if constexpr (K == 4 || in_halves(K)) {
+    if (K == 2 && part == 0) return {Words(own) >> 12, load<Words>(at + 1), Words(own) >> 4, Words(own)};
+    Words both = Words(shuffled<with_earlier_end<K>>(Shorts(own), Shorts(before)));
+    pin(both);  // two instructions in all, where the compiler would join the shuffles into three
+    const Words first = Words(shuffled<earlier_window<K, K == 4 ? 3 : 2>>(Bytes(both), Bytes(both)));
+    if (K == 2) return {first >> 12, first >> 8, first >> 4, first};
+    return {first, load<Words>(at + 2), load<Words>(at + 1), Words(own)};
+  } else {
+    const Words last = Words(shuffled<window<K, 0>>(own, before));
+    const Words first = 6 * K + kL > 32 ? Words(shuffled<window<K, 1>>(own, before)) >> (6 * K - 8) : last >> 6 * K;
+    return {first, last >> 4 * K, last >> 2 * K, last};
+  }
+}
+
 // Gives the 16 outputs of a strip. The matrix has bytes up to `end`, and its states have at most kL bits.
 template <int K, int kL, bool kVnni>
 void multiply_strip(const Spec& spec, const uint8_t* strip, const uint8_t* end, const Framed* x, float* y) {
-  using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
   const uint32_t multiplier = uint32_t(spec.index_hash), mask = (1u << spec.L) - 1;
   Floats totals[16] = {};
   float offset = 0;
@@ -69,7 +96,7 @@ void multiply_strip(const Spec& spec, const uint8_t* strip, const uint8_t* end, 
     for (int64_t group = 0; group < std::min<int64_t>(kGroups, spec.across - first); ++group) {
       const uint8_t* words = strip + (first + group) * 128 * K;
       uint8_t spare[128 * K + 16];
-      if (K < 4 && end - words < int(sizeof spare)) {  // the last load would pass the end
+      if (end - words < int(sizeof spare)) {  // the last load would pass the end
         std::memset(spare + 128 * K, 0, 16);
         words = static_cast<uint8_t*>(std::memcpy(spare, words, 128 * K));
       }
@@ -89,13 +116,11 @@ void multiply_strip(const Spec& spec, const uint8_t* strip, const uint8_t* end, 
           if (const int done = (8 * part + e) * 16 * K / kParts; done % 64 < 16 * K / kParts)
             __builtin_prefetch((const void*)(uintptr_t(words) + kAhead + done));
           const Bytes own = eighth(e);
-          Words windows[] = {Words(shuffled<window<K, 0>>(own, before)), Words(shuffled<window<K, 1>>(own, before))};
-          if (in_halves(K)) windows[0] = part ? Words(shuffled<upper_half>(Shorts(own), Shorts(before))) : Words(own);
+          const auto states = states_of<K, kL>(tiles[0] + 16 * K * e, part, own, before);
 #pragma GCC unroll 4
           for (int s = 0; s < 4; ++s) {
-            const int low = (3 - s) * 2 * K, skipped = K == 4 ? low / 8 % 2 : low + kL > 32;
-            const Words hash = (windows[skipped] >> (low - 8 * skipped) & mask) * multiplier;
-            add_products<kVnni>(sums[s / 2 * 8 + e], weighed(Shorts(hash), ratios[s % 2]), sizes[s % 2]);
+            const Shorts hash = Shorts((states[s] & mask) * multiplier);
+            add_products<kVnni>(sums[s / 2 * 8 + e], weighed(hash, ratios[s % 2]), sizes[s % 2]);
           }
           before = own;
         }
