@@ -43,12 +43,15 @@ jobs:
           - vllm
           - harness
           - soak
+          - neon
           - cross
           - install
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
         with: { python-version: "3.11", enable-cache: false }
+      - if: matrix.session == 'neon'
+        run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
       - run: uvx nox -s "${{ matrix.session }}"
 
   gpu: # on request only: a pull request must not run code on a self-hosted machine
@@ -68,7 +71,7 @@ jobs:
     timeout-minutes: 90
     env:
       PACKAGE: ${{ inputs.release }}
-      QKIT_MANYLINUX: "1" # cibuildwheel builds the wheels of the two native packages
+      QKIT_MANYLINUX: "1" # cibuildwheel builds the wheels of the three native packages
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6

@@ -173,7 +173,8 @@ def chat(
     if not has_chat_template(words):
         raise ValueError(f"chat needs a model with a chat template, and {model} has none: try qkit generate")
     settings: dict[str, Any] = {"temperature": float(bool(loaded.generation_config.do_sample))} | model_sampling(loaded)
-    sampling = Sampling(**settings | ({} if temperature is None else {"temperature": temperature}), seed=seed)
+    settings |= {} if temperature is None else {"temperature": temperature}
+    sampling = Sampling(**settings, seed=seed)
     messages = start
     with contextlib.closing(Scheduler(loaded, ends, 1, context)) as scheduler:
         room = scheduler.context - min(max_new_tokens or scheduler.context, scheduler.context // 4 + 1)

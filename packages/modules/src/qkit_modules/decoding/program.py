@@ -151,7 +151,7 @@ class Program:
         """The cache's number of sequences, and its capacity."""
         cache = now.cache
         shapes = [cache.states[block].shape for block in self.attentions]
-        sequences, capacity = (shapes[0][1], shapes[0][3]) if shapes else (math.inf, len(cache.angles))
+        sequences, capacity = (shapes[0][1], shapes[0][3]) if shapes else (1 << 31, len(cache.angles))
         tensors = [cache.angles, *(cache.states[block] for block in self.attentions)]
         counters = cache.slots, cache.filled, cache.padding
         if (
@@ -170,7 +170,7 @@ class Program:
                 raise ValueError(
                     f"cache must have room for {now.tokens} tokens, but slot {slot} has {filled} of {capacity}"
                 )
-        return (sequences if shapes else 0), capacity
+        return sequences, capacity
 
     def run(self, now: Pass) -> None:
         cache, sizes = now.cache, self._checked(now)

@@ -32,7 +32,7 @@ class Undecoded(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, name: str, like: Tensor, read: Callable[[], QuantizedWeight]) -> "Undecoded":
-        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=torch.device("cpu"))
         vars(self).update(kind=re.sub(r"\.\d+\.", ".*.", name), read=read)
         return self
 

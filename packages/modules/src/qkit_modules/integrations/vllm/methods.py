@@ -148,11 +148,12 @@ class ExpertsMethod(FusedMoEMethodBase):
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        split, found = self.moe.moe_parallel_config, vars(self).pop("checkpoint").read_experts(self.block)
+        split, (like, stacks, biases) = self.moe.moe_parallel_config, self.checkpoint.read_experts(self.block)
+        del self.checkpoint
         place = (split.ep_rank, split.ep_size) if split.use_ep else (split.tp_rank, split.tp_size)
-        if (found[0].num_experts, found[0].hidden_size) != (shape := (layer.global_num_experts, layer.hidden_size)):
-            raise ValueError(f"{layer.layer_name} needs {shape[0]} experts of width {shape[1]}, got {found[0]}")
-        layer.qkit_experts = sealed_experts(*found, place, layer.params_dtype, self.device)
+        if (like.num_experts, like.hidden_size) != (shape := (layer.global_num_experts, layer.hidden_size)):
+            raise ValueError(f"{layer.layer_name} needs {shape[0]} experts of width {shape[1]}, got {like}")
+        layer.qkit_experts = sealed_experts(like, stacks, biases, place, layer.params_dtype, self.device)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         if layer.apply_router_weight_on_input:  # which vLLM allows only with one expert a token
