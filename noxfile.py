@@ -70,7 +70,8 @@ def install_dependencies(session: nox.Session, *packages: str) -> None:
     selection = (f"--package=qkit-{name}" for name in packages)
     needs, tools = (Path(session.create_tmp(), name) for name in ("needs.txt", "tools.txt"))
     export = "uv", "export", "--locked", "--quiet", "--no-default-groups", "--no-emit-workspace"
-    session.run_install(*export, "--all-extras", "--no-extra=tasks", *selection, f"--output-file={needs}")
+    extras = ["--all-extras", "--no-extra=tasks"] * ("modules" in packages)
+    session.run_install(*export, *extras, *selection, f"--output-file={needs}")
     session.run_install(*export, "--only-group=test", f"--output-file={tools}")
     session.run_install("uv", "venv", "--quiet", "--allow-existing", f"--python={sys._base_executable}", TESTS)
     session.run_install("uv", "pip", "sync", "--quiet", f"--python={TESTS}", needs, tools)

@@ -73,8 +73,8 @@ def test_paths_that_cannot_be_used(qkit, llama, tmp_path):
 
 @on_linux
 def test_control_characters_are_escaped(qkit, llama, tmp_path, monkeypatch):
-    for module in sampling, job:
-        monkeypatch.setattr(module, "reply", lambda *_, **__: f"naïve\n\t{TITLE}")
+    monkeypatch.setattr(job, "reply", lambda *_, **__: f"naïve\n\t{TITLE}")
+    monkeypatch.setattr(sampling, "reply", lambda *_, show, **__: show(f"naïve\n\t{TITLE}"))
     out = tmp_path / TITLE
     printed = [
         qkit("quantize", llama, "-o", out, "--format", "nf4"),

@@ -27,7 +27,6 @@ ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_DISABLE_COMPILE_CACHE": "1",
-    "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE / "vllm_on_cpu"), os.environ.get("PYTHONPATH")])),
 }
 SMALL = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 SMALL |= {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.05}
@@ -36,10 +35,19 @@ WIDE |= {"initializer_range": 0.04, "num_hidden_layers": 1}
 QUICK = "--effort", "fast", "--calibration-tokens", 256
 
 
+@pytest.fixture(autouse=True)
+def _with_stand_ins(tmp_path, monkeypatch):
+    """Makes `vllm_on_cpu` a plugin, since the ranks' processes need it too."""
+    (info := tmp_path / "vllm_on_cpu-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: vllm-on-cpu\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nvllm_on_cpu = vllm_on_cpu:register\n")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{HERE}", prepend=os.pathsep)
+
+
 def run(folder, compiled=False, **more):
     settings = SMALL | {"model": str(folder), "skip_tokenizer_init": True, "enforce_eager": not compiled} | more
     settings["compilation_config"] = {"custom_ops": ["none"]}
-    command = [sys.executable, HERE / "vllm_on_cpu/vllm_on_cpu.py", json.dumps(settings), json.dumps(PROMPTS)]
+    command = [sys.executable, HERE / "vllm_on_cpu.py", json.dumps(settings), json.dumps(PROMPTS)]
     return subprocess.run(command, env=os.environ | ON_CPU, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 

@@ -21,11 +21,13 @@ def test_quantize_generate_from_a_long_prompt_and_take_a_lora_step(qkit, device,
     model, prompt, seen = load(tmp_path / "out", device), torch.randint(256, (1, 512), device=device), []
     twin = with_decoded_weights(load(source, device, torch.float32), model)
     twin.load_state_dict({name: t for name, t in model.state_dict().items() if "norm" in name}, strict=False)
-    spy, decoder = [lambda _, logits: seen.append(logits.clone()) or logits], Decoder(model)
-    decoder.warm_up()
-    tokens = decoder.generate(prompt, max_new_tokens=8, eos_token_id=None, logits_processor=spy)
-    assert decoder._kept
-    assert rel(torch.stack(seen, 1), twin(tokens[:, :-1]).logits[:, -8:]) < tolerance
+    spy = [lambda _, logits: seen.append(logits.clone()) or logits]
+    # In C++, a long prompt rounds the weights of 14 products to 8 bits, by 0.74% each.
+    for exact, error in [(True, tolerance), *[(False, 0.028)] * (device == "cpu")]:
+        (decoder := Decoder(model, exact=exact)).warm_up()
+        tokens = decoder.generate(prompt, max_new_tokens=8, eos_token_id=None, logits_processor=spy)
+        assert decoder._kept
+        assert rel(torch.stack(seen[-8:], 1), twin(tokens[:, :-1]).logits[:, -8:]) < error
 
     gradients = []
     for each in twin, model:

@@ -181,20 +181,17 @@ QUANTIZED_MARKS: dict[str, Any] = {"_weight_conversions": [], "hqq_quantized": T
 
 def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:
     """How to parse a model's replies: the tokenizer's own template, or the one that transformers' server assumes."""
-    from transformers.cli.serving.utils import get_response_template
-
     # 5.17 takes a model, and 5.27 a config.
     either: Any = types.SimpleNamespace(model_type=config.model_type, config=config)
-    return get_response_template(tokenizer, either)
+    return pkgutil.resolve_name("transformers.cli.serving.utils:get_response_template")(tokenizer, either)
 
 
 @contextlib.contextmanager
 def own_configs() -> Iterator[None]:
     """Meanwhile transformers has its own config classes, where another library has registered others in their place."""
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
-
-    added = CONFIG_MAPPING._extra_content
-    hidden = {kind: added.pop(kind) for kind in added.keys() & CONFIG_MAPPING_NAMES.keys()}
+    auto = pkgutil.resolve_name("transformers.models.auto.configuration_auto")
+    added = auto.CONFIG_MAPPING._extra_content
+    hidden = {kind: added.pop(kind) for kind in added.keys() & auto.CONFIG_MAPPING_NAMES.keys()}
     try:
         yield
     finally:

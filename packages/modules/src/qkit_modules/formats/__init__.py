@@ -13,7 +13,7 @@ for _module in pkgutil.iter_modules(__path__):
 
 def format_named(name: object) -> type[WeightFormat]:
     if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"format must be one of {', '.join(FORMATS)}, got {name!r}")
+        raise ValueError(f"format must be one of {', '.join(sorted(FORMATS))}, got {name!r}")
     return FORMATS[name]
 
 

@@ -114,12 +114,15 @@ class Decoder:
 
     Args:
         model: A causal language model, packed or dense, or a PEFT model round one.
+        exact: On a CPU, compute as the model's own forward pass does. That is several times slower than the blocks
+            in C++, whose trellis layers round their operands.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, exact: bool = False) -> None:
         if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
             raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
         self.model: Any = model
+        self.exact = exact
         self._lock = threading.Lock()
         self._seen: list[Any] = []
         self._engine: Any = None
@@ -141,7 +144,9 @@ class Decoder:
                 if not (family := family_of(model)) and not (on_gpu and takes_static_cache(model)):
                     raise _DeclinedError(f"{type(model).__name__} has no static cache")
                 with torch.no_grad():
-                    self._engine = natively(family.transformer()) if family else StaticModel(model)
+                    self._engine = family.transformer() if family else StaticModel(model)
+                if isinstance(self._engine, Transformer) and not self.exact:
+                    self._engine = natively(self._engine)
                 self._seen = _fingerprint(model)
             yield model
 
