@@ -127,7 +127,7 @@ def types_result(session: nox.Session) -> None:
         session.error("mypy failed")
 
 
-@nox.session
+@nox.session(default=False)
 @nox.parametrize("package", NATIVE, ids=NATIVE)
 def sanitize(session: nox.Session, package: str) -> None:
     """A package's C++, in each build that this processor runs, under the address and undefined-behaviour sanitizers."""

@@ -21,6 +21,7 @@ from qkit_codebooks import (
     trellis_matmul,
     trellis_rows,
 )
+from qkit_codebooks._runtime.native import BUILDS
 
 WIDTHS = [(K, V) for V in (1, 2) for K in range(1, 8 // V + 1)]
 
@@ -187,7 +188,7 @@ def test_with_no_transform_over_its_rows_a_matrix_serves_lookups_and_products(sh
         torch.testing.assert_close(trellis_rows(ids.to(device), trellis, SU, SV, spec), weight[ids.to(device)])
 
 
-def test_a_lookup_decodes_a_few_strips_at_a_time_and_only_its_own(monkeypatch, device):
+def test_a_lookup_decodes_a_few_strips_at_a_time_and_only_its_own(monkeypatch, backend, device):
     spec, sizes = spec_for(6400, 64, blocks=(1, 64)), []
     trellis, _, SU, SV, _ = random_layer(spec, device)
     ids, weight = torch.randint(6400, (19,), device=device), SV[:, None] * rotated_matrix(trellis, None, spec) * SU
@@ -197,7 +198,7 @@ def test_a_lookup_decodes_a_few_strips_at_a_time_and_only_its_own(monkeypatch, d
     )
     rows = trellis_rows(ids, trellis, SU.requires_grad_(), SV, spec)
     torch.testing.assert_close(rows, weight[ids])
-    assert sizes == [128, 128, 64]
+    assert sizes == ([] if backend in BUILDS else [128, 128, 64])  # the C++ keeps only a tile
     torch.testing.assert_close(torch.autograd.grad(rows.sum(), SU)[0], (weight[ids] / SU).sum(0))
     torch.library.opcheck(torch.ops.qkit_codebooks.decode_rows.default, (ids, trellis, spec.key))
 

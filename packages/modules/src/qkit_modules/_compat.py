@@ -183,13 +183,13 @@ def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:
     """How to parse a model's replies: the tokenizer's own template, or the one that transformers' server assumes."""
     # 5.17 takes a model, and 5.27 a config.
     either: Any = types.SimpleNamespace(model_type=config.model_type, config=config)
-    return pkgutil.resolve_name("transformers.cli.serving.utils:get_response_template")(tokenizer, either)
+    return part("transformers.cli.serving.utils:get_response_template")(tokenizer, either)
 
 
 @contextlib.contextmanager
 def own_configs() -> Iterator[None]:
     """Meanwhile transformers has its own config classes, where another library has registered others in their place."""
-    auto = pkgutil.resolve_name("transformers.models.auto.configuration_auto")
+    auto = part("transformers.models.auto.configuration_auto")
     added = auto.CONFIG_MAPPING._extra_content
     hidden = {kind: added.pop(kind) for kind in added.keys() & auto.CONFIG_MAPPING_NAMES.keys()}
     try:

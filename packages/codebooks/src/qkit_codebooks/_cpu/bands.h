@@ -73,9 +73,7 @@ __attribute__((noinline)) void read_groups(const Band& band, int64_t first, int6
 class Hash {
  public:
   explicit Hash(const Spec& spec)
-      : low_(Shorts{} + uint16_t(spec.index_hash)),
-        high_(Shorts{} + uint16_t(spec.index_hash >> 16)),
-        mask_(Shorts{} + uint16_t((1 << spec.L) - 1)) {}
+      : low_(repeated(spec.index_hash)), high_(repeated(spec.index_hash >> 16)), mask_(repeated((1 << spec.L) - 1)) {}
 
   // For each state of up to kGroups groups, calls `use(pair, vector, low, high)` with the halves of its hash, and
   // the pair that its first weight belongs to. L is 12, or else 0 for any.
@@ -122,9 +120,7 @@ class Frame {
   }
 
  private:
-  static Shorts pair_of_bytes(int64_t low, int64_t high) {
-    return Shorts{} + uint16_t(uint8_t(low) | uint8_t(high) << 8);
-  }
+  static Shorts pair_of_bytes(int64_t low, int64_t high) { return repeated(uint8_t(low) | uint8_t(high) << 8); }
   Shorts rows_[2][2];
 };
 

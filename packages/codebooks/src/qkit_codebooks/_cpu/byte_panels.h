@@ -46,8 +46,8 @@ void decode_bytes(const Spec& spec, const Band& band, int64_t first, int64_t gro
   Shorts lifts[2], inverses[2];
   for (int v = 0; v < 2; ++v) {
     const int64_t *row = spec.frame[v], step = byte_step(spec, v);
-    lifts[v] = Shorts{} + uint16_t((step - row[0] - row[1] - row[2] - row[3]) / 2 * 255 + step / 2);
-    inverses[v] = Shorts{} + uint16_t((65536 + step - 1) / step);
+    lifts[v] = repeated((step - row[0] - row[1] - row[2] - row[3]) / 2 * 255 + step / 2);
+    inverses[v] = repeated((65536 + step - 1) / step);
   }
   const auto keep = [&](int64_t pair, int vector, Shorts low, Shorts high) QKIT_LAMBDA {
     const auto byte = [&](int v) QKIT_LAMBDA { return high_product(frame(v, low, high) + lifts[v], inverses[v]); };

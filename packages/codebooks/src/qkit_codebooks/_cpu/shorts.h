@@ -19,6 +19,9 @@ namespace qkit::wide {
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using SignedShorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
+// The low 16 bits, in every lane.
+QKIT_INLINE Shorts repeated(int64_t value) { return Shorts{} + uint16_t(value); }
+
 // Keeps a sum in its register and its terms in order. The compiler would otherwise spill them all.
 QKIT_INLINE void pin([[maybe_unused]] Words& sum) {
 #if defined(QKIT_X86)
