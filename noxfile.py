@@ -311,9 +311,10 @@ def models(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def slow(session: nox.Session) -> None:
-    """qkit-blockwise on tensors of 2^31 elements, in 14 GB of memory, and fine-tuning a model from the Hub."""
+    """qkit-blockwise on tensors of 2^31 elements, in 14 GB of memory, and on a model from the Hub; the longest jobs."""
     install_for_tests(session, *PACKAGES)
     pytest(session, "packages/blockwise/tests", "-m", "slow", QKIT_TEST_DEVICE="cpu")
+    pytest(session, "packages/modules/tests", "-m", "slow", "--ignore-glob=*/test_soak.py", QKIT_TEST_DEVICE="cpu")
 
 
 @nox.session(default=False)

@@ -132,6 +132,7 @@ finally:
 """
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_bytes_of_one_process_even_after_a_rank_dies(llama, text, tmp_path, device, monkeypatch):
     (tmp_path / "rank.py").write_text(RANK)
     ranks, threads = 2 if device == "cpu" else 1, torch.get_num_threads()  # NCCL refuses two ranks on one GPU

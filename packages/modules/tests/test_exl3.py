@@ -134,7 +134,7 @@ def test_padded_layers_and_experts_of_mixed_widths_run_and_train(kind, widths, q
 @pytest.mark.parametrize(
     ("kind", "changes", "options"),
     [
-        ("qwen2", {"tie_word_embeddings": True}, ("--size", "230KB")),
+        pytest.param("qwen2", {"tie_word_embeddings": True}, ("--size", "230KB"), marks=pytest.mark.slow),
         ("mixtral", {"intermediate_size": 128, "num_local_experts": 2}, ("--bits", 4)),
         (
             "qwen3_5_moe",

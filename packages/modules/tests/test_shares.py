@@ -1,9 +1,13 @@
 """The arithmetic of vLLM's layers, which needs no vLLM."""
 
+import sys
+import types
+
 import pytest
 import torch
 from qkit_modules import Experts, SlowPathWarning, load
 from qkit_modules.formats import QuantizedWeight, format_named
+from qkit_modules.integrations.vllm import register
 from qkit_modules.integrations.vllm.checkpoint import Checkpoint, Undecoded
 from qkit_modules.integrations.vllm.shares import Share, sealed_experts, sealed_lookup, sealed_product
 from safetensors.torch import load_file
@@ -147,3 +151,9 @@ def test_a_checkpoint_reads_as_its_dense_export(kind, qkit, tmp_path, recwarn):
         stacks = map(dense, checkpoint.read_experts(block)[1])
         torch.testing.assert_close([*stacks], load(folder).get_submodule(owner).dequantize())
     assert len(checkpoint.experts) == 2 * (kind == "mixtral")
+
+
+def test_a_vllm_that_lacks_a_part_still_starts(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm", types.ModuleType("vllm"))
+    register()
+    assert "this vLLM cannot open qkit's checkpoints" in caplog.text
