@@ -15,10 +15,12 @@ from ..calibration.tokens import some_of
 from ..ranks import Task
 from .packer import Packer
 from .rounding import quantize_blocks, quantize_tables
+from .sinks import layers_before_sink
 from .state import Run
 
 _TOKENS, _ROWS, _EXPERTS = 8192, 128, 4
 _GAUSSIAN_SHAPE = 128, 256
+_CAUTION = 4  # on the costs of the layers before an attention sink, which gives them about one more bit
 
 
 def _spread(count: int, wanted: int) -> list[int]:
@@ -93,11 +95,14 @@ def predicted_divergences(run: Run) -> dict[str, dict[int, float]]:
     windows, found = some_of(run.windows, _TOKENS), {}
     trial = _Trial(run, windows.numel())
     blocks = itertools.chain(quantize_tables(trial, (), run.load), quantize_blocks(trial, windows, (), run.load))
-    for done, (_, block) in enumerate(blocks, 1):
-        for name, result in block.items():
-            choice, cost = run.plan.choices[name], result.error if math.isfinite(result.error) else 0
-            harms = {width: _harm(choice.format(_GAUSSIAN_SHAPE, width), run.model.device) for width in choice.widths}
-            tried = _harm(choice.format(_GAUSSIAN_SHAPE, choice.tried), run.model.device)
-            found[name] = {width: cost * harm / tried for width, harm in harms.items()}
-        run.progress("Trying each layer", done, len(run.places))
+    with layers_before_sink(trial, windows) as delicate:
+        for done, (_, block) in enumerate(blocks, 1):
+            for name, result in block.items():
+                choice, cost = run.plan.choices[name], result.error if math.isfinite(result.error) else 0
+                harms = {w: _harm(choice.format(_GAUSSIAN_SHAPE, w), run.model.device) for w in choice.widths}
+                tried = _harm(choice.format(_GAUSSIAN_SHAPE, choice.tried), run.model.device)
+                found[name] = {width: cost * harm / tried for width, harm in harms.items()}
+            run.progress("Trying each layer", done, len(run.places))
+    for name in delicate & found.keys():
+        found[name] = {width: _CAUTION * cost for width, cost in found[name].items()}
     return found
