@@ -1,8 +1,7 @@
 // y = x Wᵀ for 4-bit and for int8 weights. Both x and W run along k, so every result is a dot product of two rows.
-#include <type_traits>
-
 #include "../_runtime/native.h"
 #include "../_runtime/product.h"
+#include "../_runtime/vectors.h"
 #include "codes.h"
 
 using namespace qkit;
@@ -16,14 +15,6 @@ template <class T>
 constexpr int kDepth = kPanelBytes / sizeof(T);
 constexpr int kTaskRows = 32;
 constexpr int64_t kTaskWork = 1 << 17;  // products a thread: fewer are not worth waking it for
-
-// Calls `f` with a count from 1 to Most as a compile-time constant.
-template <int Most, class F>
-void with_constant(int64_t count, F f) {
-  if constexpr (Most > 1)
-    if (count < Most) return with_constant<Most - 1>(count, f);
-  f(std::integral_constant<int, Most>{});
-}
 
 template <class Vector, class Sum, int Tokens, class W, class T, class Out>
 void add_tile(const W (*panel)[kDepth<W>], int rows, int depth, const T* x, int64_t K, Out* y, int64_t N, Ahead ahead) {
@@ -65,7 +56,7 @@ void add_by_panels(const T* x, int64_t tokens, int64_t K, int rows, Out* y, int6
       for (int r = ceil_div(tokens, kTokens); r < kRows; ++r)
         for (int i = 0; i < depth; i += 64) next.touch(r * K + i);
       for (int64_t t = 0; t < tokens; t += kTokens)
-        with_constant<kTokens>(tokens - t, [&](auto count) {
+        wide::with_count<kTokens>(tokens - t, [&](auto count) {
           add_tile<Vector, Sum, count()>(panel, live, depth, x + t * K + k, K, y + t * N + row, N,
                                          next + t / kTokens % kRows * K);
         });
@@ -102,7 +93,7 @@ void add_directly(const Coded& w, const Nibbles& nibbles, int64_t first, const f
 void add_4bit(const Coded& w, const Nibbles& nibbles, int64_t first, int rows, const float* x, int64_t tokens,
               int64_t K, float* y, int64_t N) {
   if (tokens <= kDirectTokens && K % kRun == 0)
-    with_constant<kDirectTokens>(tokens, [&](auto constant) {
+    wide::with_count<kDirectTokens>(tokens, [&](auto constant) {
       for (int r = 0; r < rows; ++r) add_directly<constant()>(w, nibbles, first + r * K, x, K, y + r, N);
     });
   else

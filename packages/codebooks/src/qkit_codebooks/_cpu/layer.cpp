@@ -1,4 +1,4 @@
-// A whole layer in a byte-sum code, in integers. The weights are exact, and the inputs are rounded.
+// A whole layer in a byte-sum code, in integers. The inputs are rounded, and in `byte_panels.h` the weights too.
 //
 // A lone row is multiplied as the words are read. For more, a span of a band is decoded into a panel that all rows use.
 #include "../_runtime/native.h"
@@ -134,17 +134,16 @@ Kernels kernels_up_to(const Layer& layer) {
   const bool is_short = layer.spec->L == 12, has_vnni = layer.has_vnni();
   if constexpr (H > 2)
     if (layer.spec->half_bits < H) return kernels_up_to<V, H - (V == 1 && H <= 8 ? 1 : 2)>(layer);
-  if constexpr (V == 2)
-    return {decode_panel<H, V>, nullptr,
-            is_short   ? has_vnni ? multiply_strip<H / 2, kShort, kMayHaveVnni> : multiply_strip<H / 2, kShort, false>
-            : has_vnni ? multiply_strip<H / 2, 16, kMayHaveVnni>
-                       : multiply_strip<H / 2, 16, false>,
-            kGainsFromBytes ? decode_bytes<H> : nullptr};
-  else if constexpr (H % 2 == 0)
-    return {decode_panel<H, V>, is_short ? add_row < H,
-            H == 12 ? 12 : 0 > : add_row<H, 0>};  // 6 bits is the head's width
-  else
+  if constexpr (V == 2) {
+    const auto of_short = has_vnni ? multiply_strip<H / 2, kShort, kMayHaveVnni> : multiply_strip<H / 2, kShort, false>;
+    const auto of_any = has_vnni ? multiply_strip<H / 2, 16, kMayHaveVnni> : multiply_strip<H / 2, 16, false>;
+    return {decode_panel<H, V>, nullptr, is_short ? of_short : of_any, kGainsFromBytes ? decode_bytes<H> : nullptr};
+  } else if constexpr (H % 2 == 0) {
+    constexpr int kKnown = H == 12 ? 12 : 0;  // 6 bits is the head's width
+    return {decode_panel<H, V>, is_short ? add_row<H, kKnown> : add_row<H, 0>};
+  } else {
     return {decode_panel<H, V>};
+  }
 }
 
 // Sums the planes, and puts the bands' vectors in the order of the outputs.

@@ -5,7 +5,7 @@
 namespace qkit::wide {
 namespace {
 
-constexpr int kWidest = 512;          // `_WIDEST_HEAD` of the families
+constexpr int kWidest = 512;          // `WIDEST_HEAD` of parts.py
 constexpr int kKeys = 64, kSums = 8;  // keys whose shares are kept at a time, and sums that are in registers
 
 // The first key of a head. Its values lie `values_after` floats later.

@@ -75,7 +75,8 @@ class _Writer:
         program, mixer = self.program, block.attention
         source = program.norm(STREAM, NORMED, block.attention_norm, self.model.eps)
         if block.qkv:
-            self.project(block.qkv, source, source := WIDE)
+            self.project(block.qkv, source, WIDE)
+            source = WIDE
         if isinstance(mixer, NormedAcross):
             queries, keys = len(mixer.q_norm), len(mixer.k_norm)
             program.norm(WIDE, WIDE, mixer.q_norm, mixer.eps, slice(queries))

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+WIDEST_HEAD = 512  # that the kernels take
+
 
 class Attention(NamedTuple):
     """Causal attention with rotary positions. Its input has the heads of q, of k and of v side by side.

@@ -12,12 +12,11 @@ from torch import Tensor
 from .._runtime.native import call
 from ..formats import Gate
 from ..layers import MoE
-from .parts import Attention, Cache
+from .parts import WIDEST_HEAD, Attention, Cache
 
 Register = enum.IntEnum("Register", "STREAM BRANCH NORMED WIDE NARROW LOGITS SHARED RESULT", start=0)
 Kind = enum.IntEnum("Kind", "SUM NORM PROJECT GATE ATTEND EXPERTS", start=0)
 MOST_PRODUCTS = 4  # in one step
-_WIDEST_HEAD = 512
 GELU = 2, 1.0, math.inf
 
 
@@ -124,8 +123,8 @@ class Program:
 
     def attend(self, source: int, target: int, block: int, a: Attention) -> None:
         shares, rotated = a.shares is not None, a.width if a.rotated is None else a.rotated
-        if a.width > _WIDEST_HEAD or rotated > a.width or a.heads % a.kv_heads:
-            raise ValueError(f"heads must be whole groups, and at most {_WIDEST_HEAD} wide, got {a[:3]}")
+        if a.width > WIDEST_HEAD or rotated > a.width or a.heads % a.kv_heads:
+            raise ValueError(f"heads must be whole groups, and at most {WIDEST_HEAD} wide, got {a[:3]}")
         self._turned = max(self._turned, a.table + rotated)
         self._expect(source, stride := a.width * (a.places[0] if shares else a.places[1] + a.kv_heads))
         sizes = block, stride, a.heads, a.kv_heads, a.width, a.window, rotated, a.table, *a.places

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ...decoding import Attention, Block, GatedMLP, Logits, Projection, RoutedMLP, Transformer
 from ...decoding.mixers import Mixer
+from ...decoding.parts import WIDEST_HEAD
 from ...layers import Experts, MoE
 from ..static import FIXED_ROPES, steady_length
 
 # By the module of transformers that defines each architecture. A test holds each to its own forward pass.
 FAMILIES: dict[str, type["Family"]] = {}
-_WIDEST_HEAD = 512
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 
 
@@ -57,7 +57,7 @@ class Family:
             and self.activation in _IS_GELU
             and getattr(self.config, "is_causal", True)
             and all(getattr(layer, "is_causal", True) for layer in layers)
-            and all(getattr(layer, "head_dim", 0) <= _WIDEST_HEAD for layer in layers)
+            and all(getattr(layer, "head_dim", 0) <= WIDEST_HEAD for layer in layers)
             and {*(kinds.values() if isinstance(kinds, dict) else [kinds])} <= {*FIXED_ROPES, "longrope"}
         )
 
