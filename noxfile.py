@@ -287,11 +287,16 @@ def cards(session: nox.Session) -> None:
 
 @nox.session(default=False, venv_backend="none")
 def runtime(session: nox.Session) -> None:
-    """Copies qkit-codebooks' `_runtime` into the other packages."""
+    """Copies qkit-codebooks' `_runtime` into the other packages, and qkit-layouts' `ring` into qkit-blockwise."""
     source, *copies = (Path("packages", name, "src", f"qkit_{name}", "_runtime") for name in ("codebooks", *PACKAGES))
     for copy in set(copies) - {source}:
         shutil.rmtree(copy)
         shutil.copytree(source, copy)
+    source, copy = (
+        Path("packages", name, "src", f"qkit_{name}", "_gpu/cuda/ring") for name in ("layouts", "blockwise")
+    )
+    shutil.rmtree(copy)
+    shutil.copytree(source, copy)
 
 
 @nox.session

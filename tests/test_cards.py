@@ -11,7 +11,7 @@ import pytest
 from qkit_codebooks._runtime.cards import CARDS, OLDEST_ARCH
 
 ROOT = Path(__file__).parent.parent
-HOPPER_ONLY = {"qkit_codebooks/tall.cu", "qkit_layouts/matmul.cu", "qkit_layouts/matmul.planes_kernel"}
+HOPPER_ONLY = {"qkit_codebooks/tall.cu"}
 MOST_THREADS, REGISTERS_OF_A_BLOCK, REGISTERS_OF_A_THREAD = 1024, 65536, 255  # on all of these cards
 
 
@@ -19,7 +19,7 @@ def kernels_in_the_source():
     for package in ROOT.glob("packages/*/src/qkit_*"):
         for path in package.rglob("*.cu"):
             if "__global__" in path.read_text("utf-8"):
-                yield f"{package.name}/{path.relative_to(package / '_gpu/cuda').as_posix()}"
+                yield f"{package.name}/{path.as_posix().partition('_gpu/cuda/')[2]}"
         for path in package.glob("**/_gpu/triton/*.py"):
             for name in re.findall(r"^def (\w+_kernel)\(", path.read_text("utf-8"), re.MULTILINE):
                 yield f"{package.name}/{path.stem}.{name}"

@@ -14,6 +14,7 @@ ORDER = [
         "_runtime",
         "_compat",
         "_memory",
+        "gating",
         "formats",
         "layers",
         "distributed",
@@ -25,12 +26,15 @@ ORDER = [
     *("evaluation", "quantize", "integrations", "serving", "bench", "cli"),
 ]
 FOLDERS = {
-    **dict.fromkeys(LEAVES, ("_runtime", "reference", "_cpu", "_gpu", "_gpu/cuda", "_gpu/triton", "optim")),
+    **dict.fromkeys(
+        LEAVES, ("_runtime", "reference", "_cpu", "_gpu", "_gpu/cuda", "_gpu/cuda/ring", "_gpu/triton", "optim")
+    ),
     "qkit_codebooks": ("_runtime", "reference", "_cpu", "_gpu", "_gpu/cuda", "_gpu/cuda/bytesum", "_gpu/triton"),
     "qkit_modules": (
         *ORDER,
         "_cpu",
-        *("decoding/_gpu", "decoding/_gpu/triton", "checkpoints/foreign", "generation/families"),
+        *("gating/_gpu", "gating/_gpu/triton"),
+        *("decoding/_gpu", "decoding/_gpu/cuda", "decoding/_gpu/triton", "checkpoints/foreign", "generation/families"),
         *("quantize/calibration", "quantize/passes", "integrations/peft", "integrations/transformers"),
         "integrations/vllm",
     ),

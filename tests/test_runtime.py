@@ -47,11 +47,14 @@ def pretend(monkeypatch):
     forget()
 
 
-def test_every_package_ships_the_same_bytes():
-    folders = list(ROOT.glob("packages/*/src/*/_runtime"))
+@pytest.mark.parametrize(
+    ("folder", "source", "count"), [("_runtime", "codebooks", 5), ("_gpu/cuda/ring", "layouts", 2)]
+)
+def test_every_package_ships_the_same_bytes(folder, source, count):
+    folders = list(ROOT.glob(f"packages/*/src/*/{folder}"))
     copies = [{path.name: path.read_bytes() for path in folder.glob("*.*")} for folder in folders]
-    assert len(copies) == 5
-    assert all(copy == copies[0] for copy in copies), "edit the copy in qkit-codebooks, and run `nox -s runtime`"
+    assert len(copies) == count
+    assert all(copy == copies[0] for copy in copies), f"edit the copy in qkit-{source}, and run `nox -s runtime`"
 
 
 def test_a_real_card_has_its_own_sizes_and_the_features_of_its_generation(pretend):

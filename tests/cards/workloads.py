@@ -7,6 +7,7 @@ import qkit_blockwise._gpu.kernels as blockwise
 import qkit_codebooks._gpu.kernels as codebooks
 import qkit_layouts._gpu.kernels as layouts
 import qkit_modules.decoding._gpu.kernels as decoding
+import qkit_modules.gating._gpu.kernels as gating
 import qkit_routing._gpu.kernels as routing
 import torch
 from qkit_blockwise._coded import Coded
@@ -14,7 +15,9 @@ from qkit_codebooks import Code, MatrixSpec, TrellisLayer, exl3_spec
 from qkit_codebooks._gpu.cuda import bytesum, factored
 from qkit_codebooks.steps import Steps
 from qkit_modules import TrellisFormat
+from qkit_modules.decoding import storage
 from qkit_modules.decoding.parts import Attention, Cache, DeltaRule, Latent
+from qkit_modules.gating import Activation
 from torch import bfloat16, float16, float32, int16, int32, uint8
 
 # [out, in] of SmolLM2-135M, Llama-3-8B, Qwen2.5-7B and Llama-3-70B.
@@ -145,25 +148,28 @@ def blockwise_codes():
 
 def decoder_steps():
     cache = Cache([], empty(512, 256, dtype=float32), *[empty(1, dtype=int32)] * 4)
+
+    def attend(attention, tokens, dtype):
+        qkv, balance = empty(1, tokens, 80 * attention.width, dtype=dtype), empty(3, 8, 512, dtype=float32)
+        for (bits, packing), places in itertools.product({16: None, 8: balance, 4: balance}.items(), (512, 32768)):
+            shape, kind = storage.layout(each := attention._replace(bits=bits, balance=packing), 1, places, dtype)
+            decoding.attend(qkv, each, empty(*shape, dtype=kind), cache)
+
     for (heads, kv_heads, width), dtype in itertools.product(
         ((32, 8, 128), (64, 8, 64), (16, 2, 256)), (bfloat16, float32)
     ):
         x, extras = empty(1, 8192, dtype=dtype), [empty(width, dtype=dtype)] * 3 if width == 64 else []
         decoding.add_norm(x, x, 1.0, x[0], 0.0)
-        decoding.gate(x, gelu=width == 256)
-        attention, states = (
-            Attention(heads, kv_heads, width, 1.0, 128, *extras),
-            empty(2, 1, kv_heads, 512, width, dtype=dtype),
-        )
+        decoding.logits(x, empty(128, 8192, dtype=dtype), None)
+        gating.gate(x, Activation(width == 64, width == 256))
         for tokens in 1, 512:
-            decoding.attend(empty(1, tokens, (heads + 2 * kv_heads) * width, dtype=dtype), attention, states, cache)
+            attend(Attention(heads, kv_heads, width, 1.0, 128, *extras), tokens, dtype)
     for dtype, tokens in itertools.product((bfloat16, float32), (1, 512)):
         norms = [empty(512, dtype=dtype)] * 2
         gemma_4 = Attention(8, 2, 512, 1.0, 128, None, *norms, 0.01, norms_values=True)
         qwen_3_5 = Attention(16, 4, 256, 1.0, rotated=64, gated=True)
         for attention in gemma_4, gemma_4._replace(shares=0), qwen_3_5:
-            states = empty(2, 1, attention.kv_heads, 512, attention.width, dtype=dtype)
-            decoding.attend(empty(1, tokens, 40 * attention.width, dtype=dtype), attention, states, cache)
+            attend(attention, tokens, dtype)
         shapes = (128, 1, tokens, 512), (1, tokens, 128, 192), (1, tokens, 576), (1, 512, 576)
         *inputs, states = (empty(*shape, dtype=dtype) for shape in shapes)
         decoding.attend_latent(*inputs, Latent(norms[0], 0.01, 1.0, 64, True), states, cache)

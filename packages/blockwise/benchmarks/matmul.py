@@ -57,7 +57,7 @@ def cases(device, quick):
     on_gpu = device.type == "cuda"
     side = 256 if quick else 8192 if on_gpu else 4096
     for name, setup, batches in (
-        ("NF4", nf4, (1, 16, 256, 4096 if on_gpu else 1024)),
+        ("NF4", nf4, (1, 16, 64, 256, 4096 if on_gpu else 1024)),
         ("NF4, nested scales", partial(nf4, nested=True), (1, 16)),
         ("NF4, nested scales, eager", partial(nf4, nested=True, eager=True), (1,) * on_gpu),
         ("int8", int8, (1, 16, 256, 4096) if on_gpu else (1, 16, 256)),

@@ -52,7 +52,7 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(params=["tuned", "triton"] if DEVICE == "cuda" else ["any"])
 def matmul_backend(request, backend, monkeypatch):
-    """On a GPU, 4-bit products have two kernels."""
+    """On a GPU, 4-bit products have kernels in CUDA and in Triton."""
     if request.param == "triton":
-        monkeypatch.setattr("qkit_blockwise._gpu.cuda.matmul.takes", lambda x, w: False)
+        monkeypatch.setattr("qkit_blockwise._gpu.cuda.few_rows.takes", lambda x, w: False)
     return backend

@@ -75,6 +75,8 @@ def test_any_shape(matmul_backend, rows, N, K, power, dtype, nested, layout):
         (40, 2300, 96),
         (12, 4500, 96),
         (130, 600, 8352),
+        *((rows, 8200, 448) for rows in (33, 100, 256, 500, 1000)),
+        (70, 37, 64),
     ],
 )
 def test_long_rows_and_many_rows(matmul_backend, rows, N, K):
@@ -92,6 +94,14 @@ def test_leading_and_empty_dimensions(batch, N, K):
     out = x.new_empty(*batch, N)
     assert qb.gemv_4bit(x, packed.t(), out, state=state) is out
     assert_near(out, x.double() @ w.T)
+
+
+@pytest.mark.parametrize("blocksize", [64, 128, 4096])
+@pytest.mark.parametrize("low_first", [False, True])
+def test_many_rows_with_blocks_that_span_rows(matmul_backend, blocksize, low_first):
+    (packed, state, w), x = weight(75, 192, blocksize=blocksize), randn(40, 192, dtype=torch.float16)
+    y = qb.matmul_4bit(x, packed << 4 | packed >> 4 if low_first else packed, state, low_nibble_first=low_first)
+    assert_near(y, x.double() @ w.T, terms=terms_of(x, w, x.new_zeros(1)))
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -125,7 +135,8 @@ GROUPS = {
 
 @pytest.mark.parametrize("name", GROUPS)
 @pytest.mark.parametrize(
-    ("K", "dtype", "top_k"), [(96, torch.bfloat16, 3), (160, torch.float16, 0), (45, torch.float32, 1)]
+    ("K", "dtype", "top_k"),
+    [(96, torch.bfloat16, 3), (160, torch.float16, 0), (320, torch.float16, 2), (45, torch.float32, 1)],
 )
 def test_grouped(matmul_backend, name, K, dtype, top_k):
     bounds, experts = [0, *itertools.accumulate(GROUPS[name])], len(GROUPS[name])

@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from qkit_layouts import _ops
-from qkit_layouts._runtime.cards import card_of
 
 DEVICE = os.environ.get("QKIT_TEST_DEVICE", "cpu")
 ON_CPU = DEVICE == "cpu"
@@ -47,9 +46,7 @@ def _use(name, monkeypatch):
         pytest.importorskip("triton")
         monkeypatch.setitem(_ops.OPS, torch.device("cpu"), importlib.import_module("qkit_layouts._gpu.kernels"))
     elif name == "triton":
-        monkeypatch.setattr("qkit_layouts._gpu.cuda.matmul.usable", lambda device: False)
-    elif name == "hopper" and not card_of(torch.device("cuda")).is_hopper:
-        pytest.skip("needs a Hopper GPU")
+        monkeypatch.setattr("qkit_layouts._gpu.cuda.matmul.tiling_for", lambda *_: None)
     return name
 
 
@@ -58,6 +55,6 @@ def backend(request, monkeypatch):
     return _use(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["reference", "interpreter"] if ON_CPU else ["triton", "hopper"])
+@pytest.fixture(params=["reference", "interpreter"] if ON_CPU else ["triton", "tuned"])
 def matmul_backend(request, monkeypatch):
     return _use(request.param, monkeypatch)

@@ -103,6 +103,22 @@ def test_every_scale_byte(matmul_backend, device, rows):
         torch.testing.assert_close(got.T[half].float(), dense[half] * factor, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("rows", [8, 64, 200])
+def test_every_scale_byte_in_float16(matmul_backend, device, rows):
+    """Most weights are outside float16's range, and those of a row's even blocks inside it."""
+    k = 96 if matmul_backend == "interpreter" else 1056
+    scales = torch.arange(256, device=device).byte()[:, None].repeat(1, k // 32)
+    scales[:, 2::2], data = 120, random_bytes(256, k // 2, device=device)
+    data[253:] &= 0x99
+    weight, picked = ql.MXFP4Weight.pack(data, scales), torch.randint(k, (rows,))
+    dense = weight.dequantize(torch.float32).double()
+    for factor in (2.0**15, 1.0, 2.0**-20):
+        x = (torch.eye(k, device=device)[picked] * factor * (1 + torch.rand(rows, 1, device=device) * 0.9)).half()
+        torch.testing.assert_close(
+            ql.mxfp4_matmul(x, weight), (x.double() @ dense.T).half(), rtol=0, atol=0, equal_nan=True
+        )
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_nan_and_infinity_stay_in_their_rows(matmul_backend, device, dtype):
     x, weight, dense, counts, _ = layer([3, 3], 32, 96, dtype, device, None)

@@ -1,4 +1,4 @@
-"""Whole models in `Decoder`, beside bfloat16 in it: Llama-2-7B's and gpt-oss-20b's shapes, with random weights.
+"""NF4 and MXFP4 in `Decoder`, beside bfloat16 in it: Llama-3-8B's and gpt-oss-20b's shapes, with random weights.
 
 A step is the time that 64 more tokens add to a `generate` call with a prompt of 128. The check runs on two blocks of
 the same width. "over MB" is what a call's peak holds beyond the weights and the cache.
@@ -12,10 +12,10 @@ import time
 import torch
 from qkit_modules import Decoder
 
-from ._models import GPT_OSS, LLAMA, dense, in_format
+from ._models import GPT_OSS, LLAMA_3, dense, in_format
 
-FORMATS = {LLAMA: ("trellis 2", "trellis 4", "nf4", "mxfp4"), GPT_OSS: ("mxfp4",)}
-BASELINES = {LLAMA: ("bf16",), GPT_OSS: ("bf16", "bf16 in our experts")}
+FORMATS = {LLAMA_3: ("nf4", "mxfp4"), GPT_OSS: ("mxfp4",)}
+BASELINES = {LLAMA_3: ("bf16",), GPT_OSS: ("bf16", "bf16 in our experts")}
 # The batch, the prompt and the tokens after the first.
 JOBS = {"batch 1": (1, 128, 64), "batch 16": (16, 128, 64), "prefill": (1, 2048, 0)}
 QUICK_JOBS = {"batch 1": (1, 4, 16), "prefill": (1, 16, 0)}

@@ -105,6 +105,13 @@ def test_a_job_stopped_in_any_stage_gives_the_same_bytes(text, tmp_path, device)
     assert weights(tmp_path / "out") == weights(tmp_path / "unbroken")
 
 
+def test_statistics_of_bfloat16_inputs_are_summed_in_float32(device):
+    x, original, drift = *torch.randn(2, 300, 2100, device=device).bfloat16(), Drift()
+    drift.add(x, original := (x + original / 8))
+    assert rel(drift.sums[0].tril(), (x.double().T @ x.double()).tril()) < 1e-5
+    assert rel(drift.sums[1], x.double().T @ (original.double() - x.double())) < 1e-3  # a few differences round
+
+
 def test_what_needs_the_whole_model_is_left_out(qkit, llama, text, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "fits", lambda size, device: False)
     arguments = "quantize", llama, "-o", tmp_path, "--effort", "best", "--calibration", text

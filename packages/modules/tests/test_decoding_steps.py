@@ -2,13 +2,24 @@
 
 import pytest
 import torch
-from qkit_modules.decoding import Attention, Projection, ops, reference
+from qkit_modules import gating
+from qkit_modules.decoding import Attention, Projection, ops, reference, storage
 from qkit_modules.decoding.parts import Cache, DeltaRule, Latent
 
 kernels = pytest.importorskip("qkit_modules.decoding._gpu.kernels", reason="needs triton")
+gate = pytest.importorskip("qkit_modules.gating._gpu.kernels").gate
 
 # Of an entry, against the largest in its row. Attention rounds q, k, the softmax and the result.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
+
+
+@pytest.fixture(params=["tuned", "triton"])
+def each_kernel(request, device, monkeypatch):
+    """On a GPU, a step's attention has a kernel in CUDA and one in Triton."""
+    if request.param == "triton":
+        monkeypatch.setattr(kernels.step, "takes", lambda *_: False)
+    elif device == "cpu":
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(params=TOLERANCE, ids=str)
@@ -31,8 +42,18 @@ def test_norm_and_gate(n, dtype, device):
         got = kernels.add_norm(x, added, 0.3, weight, 0.01)
         want = reference.add_norm(x.float(), None if added is None else added.float(), 0.3, weight, 0.01)
         assert_close(torch.cat(got, -1), torch.cat(want, -1))
-    for gelu in (False, True):
-        assert_close(kernels.gate(x, gelu), reference.gate(x.float(), gelu))
+    for activation in (gating.SWIGLU, gating.GELU, gating.Activation(True, False, 1.702, 0.7)):
+        assert_close(gate(x, activation), gating.reference.gate(x.float(), activation))
+    assert gate(x * torch.nan, activation).isnan().all()
+    assert gate(x[:0], activation).shape == (0, 2, n // 2)
+
+
+@pytest.mark.parametrize("shape", [(1, 2880), (2, 2, 100), (0, 64)])
+def test_a_routers_logits(shape, dtype, device):
+    x, weight, bias = (torch.randn(each, device=device, dtype=dtype) for each in (shape, (9, shape[-1]), 9))
+    for given, added in (x, None), (x.float(), bias):
+        want = reference.logits(x, weight.float(), None if added is None else added.float())
+        assert_close(kernels.logits(given, weight, added), want)
 
 
 def new_cache(attention, padding, capacity, dtype, device):
@@ -56,7 +77,7 @@ def new_cache(attention, padding, capacity, dtype, device):
         (64, 8, 64, 1 << 30, True, [0, 700], [1500, 1, 1]),
     ],
 )
-def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtype, device):
+def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtype, device, each_kernel):
     if device == "cpu" and heads >= 32:
         pytest.skip("too large for the interpreter")
     more = [1 + torch.randn(size, device=device, dtype=dtype) / 3 for size in (heads, width, width)] + [0.01]
@@ -81,7 +102,7 @@ def test_attention(heads, kv_heads, width, window, extras, padding, chunks, dtyp
         (512, {"keys_as_values": True, "norms_values": True, "window": 30}),
     ],
 )
-def test_each_variant_of_attention_and_a_block_that_shares_its_keys(width, settings, dtype, device):
+def test_each_variant_of_attention_and_a_block_that_shares_its_keys(width, settings, dtype, device, each_kernel):
     norms = (1 + torch.randn(width, device=device) / 3 for _ in range(2))
     attention = Attention(4, 2, width, width**-0.5, 1 << 30, None, *norms, 0.01)._replace(**settings)
     ours, exact = (new_cache(attention, [0, 3], 75, each, device) for each in (dtype, torch.float32))
@@ -92,6 +113,92 @@ def test_each_variant_of_attention_and_a_block_that_shares_its_keys(width, setti
             assert_close(got, reference.attend(qkv.float(), each, exact.states[0], exact))
         for cache in (ours, exact):
             cache.filled.add_(tokens)
+
+
+def packed(attention, bits, padding, capacity, places, device):
+    """With a balance that is far from neutral, and a cache whose scales start as NaN."""
+    balance = torch.randn(3, attention.kv_heads, attention.width, device=device) / 2
+    attention = attention._replace(bits=bits, balance=torch.cat([balance[:1].exp(), balance[1:]]))
+    shape, dtype = storage.layout(attention, len(padding), places, None)
+    cache = new_cache(attention, padding, capacity, torch.float32, device)
+    return attention, cache._replace(states=[torch.full(shape, 255, dtype=dtype, device=device)])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "settings", "padding", "chunks"),
+    [
+        (2, 1, 128, {}, [0], [1, 140, 1]),
+        (6, 2, 24, {"rotated": 8, "table": 16, "gated": True, "sinks": True}, [0, 9], [1, 6, 25, 1]),
+        (4, 1, 64, {"window": 20, "paired": True, "norms_values": True, "sinks": True}, [3], [30, 30, 1, 30, 1]),
+        (2, 1, 512, {"keys_as_values": True}, [0], [3, 1]),
+        (32, 8, 128, {}, [0], [2100, 1, 3000, 1]),
+        (14, 2, 256, {"rotated": 64, "table": 32, "gated": True, "window": 600}, [0, 5], [700, 1, 700, 1]),
+        (32, 32, 96, {}, [0, 700] * 5, [900, 1]),
+        (48, 2, 256, {"window": 1000}, [0, 5], [1100, 1, 1100, 1]),
+    ],
+)
+def test_attention_over_a_packed_cache(
+    bits, heads, kv_heads, width, settings, padding, chunks, dtype, device, each_kernel
+):
+    """A number near a boundary may round either way, so storing and reading are each held to the reference alone."""
+    if device == "cpu" and (heads > 8 or (dtype == torch.float16 and width != 24)):
+        pytest.skip("too slow in the interpreter")
+    sinks, q_norm, k_norm = (1 + torch.randn(size, device=device) / 3 for size in (heads, width, width))
+    attention = Attention(heads, kv_heads, width, width**-0.5, q_norm=q_norm, k_norm=k_norm, eps=0.01)
+    attention = attention._replace(**settings | {"sinks": sinks if "sinks" in settings else None})
+    places = min(sum(chunks), attention.window + max(chunks))
+    dense, exact = attention, new_cache(attention, padding, sum(chunks), torch.float32, device).states[0]
+    attention, cache = packed(attention, bits, padding, sum(chunks), places, device)
+    ours, theirs, spread = cache.states[0], cache.states[0].clone(), attention.balance[0]
+    for tokens in chunks:
+        qkv = torch.randn(len(padding), tokens, (attention.places[1] + kv_heads) * width, device=device, dtype=dtype)
+        got = kernels.attend(qkv, attention, ours, cache)
+        want = reference.attend(qkv.float(), attention._replace(shares=0), ours, cache)
+        kind = torch.bfloat16 if dtype.itemsize == 2 and device == "cuda" else dtype  # that of its products
+        assert_close(got.to(kind), want)
+        assert torch.equal(kernels.attend(qkv, attention._replace(shares=0), ours, cache), got)
+        reference.attend(qkv.float(), attention, theirs, cache)
+        reference.attend(qkv.float(), dense, exact, cache)
+        span = int(cache.filled[0]), int(cache.filled.add_(tokens)[0]), cache.padding
+        true, units = storage.read(exact, dense, *span), torch.stack([spread, spread**0])[:, None, :, None]
+        error, usual = (((storage.read(each, attention, *span) - true) / units).norm() for each in (ours, theirs))
+        assert error <= 1.01 * usual + TOLERANCE[kind] / 4 * (true / units).norm()
+    ratios = storage.planes(ours)[1] / storage.planes(theirs)[1]
+    assert (ratios - 1).abs().nanmedian() <= TOLERANCE[kind] / 8
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.007), (4, 0.11)])
+def test_a_packed_cache_keeps_outliers_and_every_size(bits, error, device):
+    attention, cache = packed(Attention(2, 2, 128, 1.0), bits, [0], 64, 64, device)
+    attention.balance[0], attention.balance[1:] = 1, 0
+    x = torch.randn(2, 1, 2, 64, 128, device=device) * torch.logspace(-9, 9, 64, device=device)[:, None]
+    x[..., 5] *= 30
+    x[..., 0, :], x[..., 1, 7] = 0, torch.nan
+    storage.write(cache.states[0], attention, 0, cache.padding, *x)
+    got = storage.read(cache.states[0], attention, 0, 64, cache.padding)
+    assert not got[..., 0, :].any()
+    assert got[..., 1, :].isnan().all()
+    assert (((got - x).norm(dim=-1) / x.norm(dim=-1))[..., 2:].mean((0, 1, 2)) <= error).all()
+    assert cache.states[0].nbytes == x.numel() * (bits + 0.25) / 8
+
+
+@pytest.mark.parametrize("bits", [16, 4])
+@pytest.mark.parametrize("module", [kernels, reference], ids=["kernels", "reference"])
+def test_a_ring_gives_what_a_whole_cache_does(module, bits, device, monkeypatch):
+    """Some chunks fit beside the window, and some do not."""
+    monkeypatch.setitem(ops.OPS, torch.empty(0, device=device).device, module)
+    attention, chunks = Attention(2, 1, 16, 0.25, 10), (30, 1, 7, 1, 20, 1)
+    whole = new_cache(attention, [0, 4], sum(chunks), torch.float32, device)
+    ring = whole.states[0][:, :, :, :16].clone()
+    if bits < 16:
+        ring = packed(attention, bits, [0, 4], 1, 16, device)[1].states[0]
+        attention, whole = packed(attention, bits, [0, 4], sum(chunks), sum(chunks), device)
+    whole.slots.copy_(torch.tensor([1, 0]))
+    for tokens in chunks:
+        qkv = torch.randn(2, tokens, 64, device=device)
+        assert_close(ops.attend(qkv, attention, ring, whole), ops.attend(qkv, attention, whole.states[0], whole))
+        whole.filled.add_(tokens)
 
 
 @pytest.mark.parametrize(("heads", "rank", "rotated", "paired"), [(3, 24, 8, False), (20, 512, 64, True)])
@@ -173,12 +280,13 @@ def test_the_steps_are_ops_like_the_others(tokens, device):
     for op, arguments in (
         (torch.ops.qkit_modules.add_norm, (x, None, 1.0, weight, 0.01)),
         (torch.ops.qkit_modules.add_norm, (x, x.flip(0), 0.5, weight, 0.01)),
-        (torch.ops.qkit_modules.gate, (x, True)),
+        (torch.ops.qkit_modules.logits, (x, x[0].clone(), None)),
+        (torch.ops.qkit_modules.gate, (x, *gating.GELU)),
         (torch.ops.qkit_modules.attend, (x, cache.states[0].zero_(), *cache[1:], *attention)),
     ):
         torch.library.opcheck(op.default, arguments)
 
     def block(x):
-        return ops.gate(ops.attend(ops.add_norm(x, None, 1.0, weight, 0.01)[0], attention, cache.states[0], cache))
+        return gating.gate(ops.attend(ops.add_norm(x, None, 1.0, weight, 0.01)[0], attention, cache.states[0], cache))
 
     assert torch.equal(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x))

@@ -11,6 +11,7 @@ import qkit_modules
 import torch
 from qkit_modules import Decoder, Experts, QkitConfig, quantize_model
 from qkit_modules.decoding import Transformer, natively
+from qkit_modules.decoding.balance import with_packed_cache
 from qkit_modules.decoding.native import NativeTransformer
 from qkit_modules.generation.decoder import fused_engine, prefill
 from qkit_modules.generation.families.base import family_of
@@ -45,7 +46,7 @@ def logits(engine, length=9, batch=3):
         engine.new_cache(batch, length + 5),
     )
     for states in cache.states:
-        states.fill_(torch.nan)
+        states.fill_(torch.nan if states.is_floating_point() else 255)
     cache.reset(torch.arange(batch) * 3)
     found = [prefill(engine, part, cache) for part in tokens[:, :-1].split([length, 3, 1], 1)]
     alone = cache._replace(slots=cache.slots[-1:], filled=cache.filled[-1:], padding=cache.padding[-1:])
@@ -83,6 +84,17 @@ def test_each_kind_of_step(kind, build):
 def test_ragged_sizes_and_a_prompt_of_several_passes(format, build):
     model = model_of("qwen3", "cpu", format, **RAGGED, **LONG, **FAMILIES["qwen3"] | {"sliding_window": 70})
     check(model, 2e-5, whole=format != "mxfp4", length=150)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("kind", "sizes"), [("gpt_oss", {}), ("qwen3", RAGGED), ("llama", {"head_dim": 256})])
+@torch.no_grad()
+def test_a_packed_cache(kind, sizes, bits, build):
+    """A few numbers round the other way, each by a whole step."""
+    dense = family_of(model_of(kind, "cpu", **sizes, **LONG, **FAMILIES[kind])).transformer()
+    plain = with_packed_cache(dense, bits, 256, None, 256)
+    got, want, unpacked = (logits(each, length=300, batch=2) for each in (natively(plain), plain, dense))
+    assert rel(got, want) < 0.2 * rel(unpacked, want)
 
 
 @pytest.mark.parametrize(("kind", "code"), [("qwen2", "trellis"), ("qwen3_moe", "trellis"), ("qwen3_moe", "exl3")])
@@ -129,7 +141,7 @@ def test_a_cache_that_does_not_fit_is_refused():
     engine, tokens = fused_engine(Decoder(model_of("llama", "cpu"))), torch.zeros(2, 3, dtype=torch.long)
     with pytest.raises(ValueError, match="room for 3 tokens, but slot 0 has 0 of 2"):
         engine(tokens, engine.new_cache(2, 2))
-    with pytest.raises(ValueError, match="for a batch of 2"):
+    with pytest.raises(ValueError, match="for 2 rows of 3 tokens"):
         engine(tokens, engine.new_cache(1, 8))
     with pytest.raises(ValueError, match="slot 2"):
         engine(tokens, (cache := engine.new_cache(2, 8))._replace(slots=cache.slots + 1))

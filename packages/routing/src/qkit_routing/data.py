@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 BLOCK_SIZES = (16, 32, 64, 128)
+_SCHEDULE = "token_offs_raw", "token_offs_pad", "block_pid_map"
 
 
 def n_blocks(n_rows: int, n_experts: int, block: int) -> int:
@@ -45,6 +46,14 @@ class ExptData:
     token_offs_raw: Tensor | None
     token_offs_pad: dict[int, Tensor] | None
     block_pid_map: dict[int, Tensor] | None
+
+    def __getattr__(self, name: str) -> Any:
+        """Cuts the schedule out of its tables on first use. That takes as long as a launch, and few callers need it."""
+        if name in _SCHEDULE and "_uncut" in vars(self):
+            fields = vars(expt_data_from(*vars(self).pop("_uncut"))) | vars(self)
+            vars(self).update(fields)
+            return fields[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
 @dataclass
@@ -87,7 +96,11 @@ def expt_data_from(tables: Tensor, n_gates: int, n_experts: int) -> ExptData:
 def routing_from(
     gate_scal: Tensor, gates: Tensor, positions: Tensor, tables: Tensor, n_experts: int, k: int
 ) -> Routing:
-    data = expt_data_from(tables, gates.shape[0], n_experts)
+    if torch.compiler.is_compiling():
+        data = expt_data_from(tables, gates.shape[0], n_experts)
+    else:
+        data = object.__new__(ExptData)
+        vars(data).update(hist=tables[:n_experts], _uncut=(tables, gates.shape[0], n_experts))
     return (
         RoutingData(gate_scal, data.hist, n_experts, k, data),
         GatherIndx(gates, positions),
@@ -99,8 +112,13 @@ Sorted = tuple[Tensor, Tensor, Tensor, Tensor]  # gate_scal, each position's gat
 
 
 def new_sorted(like: Tensor, n_gates: int, n_experts: int) -> Sorted:
-    gates, positions = like.new_empty(n_gates, dtype=torch.int32), like.new_empty(n_gates, dtype=torch.int32)
-    return like.new_empty(n_gates), gates, positions, gates.new_empty(sum(table_sizes(n_gates, n_experts)))
+    gates = like.new_empty(n_gates, dtype=torch.int32)
+    return (
+        like.new_empty(n_gates),
+        gates,
+        torch.empty_like(gates),
+        gates.new_empty(sum(table_sizes(n_gates, n_experts))),
+    )
 
 
 def new_aligned(

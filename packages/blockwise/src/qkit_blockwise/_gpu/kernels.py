@@ -12,14 +12,18 @@ from torch import Tensor
 
 from .._coded import Coded
 from .._rules import BLOCK, Batch
+from .._runtime import cards
 from .._tables import buckets, builtin, ranking
-from .cuda import matmul as cuda_matmul
+from .cuda import few_rows, many_rows
 from .triton.codes import decode, encode
 from .triton.int8 import int8_linear, int8_matmul, int8_quantize
 from .triton.matmul import TALL_ROWS, multiply
 from .triton.step import step, step_squares
 
-FUSED_ROWS = 96  # with more rows of x, decoding all of W for cuBLAS is faster
+# Up to these rows of x, `few_rows` is faster than `many_rows`, and each of those than decoding all of W for cuBLAS.
+FEW_ROWS, FUSED_ROWS, RING_ROWS = 32, 96, 1024
+RING_ROWS_BY_MMA = 256  # reckoned from an A100's rates, since no card without wgmma was at hand
+FEW_FOR_AN_EXPERT = 12
 # With this many rows, a weight of more elements than this is decoded in halves, each of which still fills the GPU.
 _MANY_ROWS, _LARGE = 1024, 1 << 26
 
@@ -35,9 +39,19 @@ def _in_halves(x: Tensor, w: Coded, bias: Tensor | None) -> Tensor:
     return y
 
 
+def _unnested(w: Coded) -> Coded:
+    if w.offset is None or w.nested_table is None or w.nested_absmax is None:
+        return w
+    scales = Coded(w.absmax, w.nested_table, w.nested_absmax, None, None, None, w.absmax.shape, w.nested_blocksize)
+    return Coded(w.codes, w.table, decode(scales, torch.float32).add_(w.offset), None, None, None, *w[6:])
+
+
 def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> Tensor:
-    if not transposed and x.shape[0] <= FUSED_ROWS and cuda_matmul.takes(x, w):
-        return cuda_matmul.matmul(x, w, bias, None, None, 1)
+    is_many = FEW_ROWS < x.shape[0] <= (RING_ROWS if cards.card_of(x.device).is_hopper else RING_ROWS_BY_MMA)
+    if not transposed and is_many and (tiling := many_rows.tiling_for(x, w, len(x), 1)):
+        return many_rows.matmul(tiling, x, _unnested(w), bias, None, None, 1)
+    if not transposed and x.shape[0] <= FUSED_ROWS and few_rows.takes(x, w):
+        return few_rows.matmul(x, w, bias, None, None, 1)
     if not transposed and x.shape[0] <= 2:
         return multiply(x, w, bias, None, None, 1, False)
     halves_are_whole = w.offset is None and w.shape[0] % 16 == 0 and w.size % (8 * w.blocksize) == 0
@@ -50,7 +64,9 @@ def matmul_4bit(x: Tensor, w: Coded, bias: Tensor | None, transposed: bool) -> T
 def grouped_matmul_4bit(
     x: Tensor, w: Coded, counts: Tensor, gather: Tensor | None, top_k: int, bias: Tensor | None, transposed: bool
 ) -> Tensor:
-    few = len(x if gather is None else gather) <= TALL_ROWS * len(counts)
-    if not transposed and few and cuda_matmul.takes(x, w):
-        return cuda_matmul.matmul(x, w, bias, counts, gather, top_k)
+    rows, experts = len(x if gather is None else gather), len(counts)
+    if not transposed and rows > FEW_FOR_AN_EXPERT * experts and (tiling := many_rows.tiling_for(x, w, rows, experts)):
+        return many_rows.matmul(tiling, x, _unnested(w), bias, counts, gather, top_k)
+    if not transposed and rows <= TALL_ROWS * experts and few_rows.takes(x, w):
+        return few_rows.matmul(x, w, bias, counts, gather, top_k)
     return multiply(x, w, bias, counts, gather, top_k, transposed)

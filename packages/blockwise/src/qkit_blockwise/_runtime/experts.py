@@ -1,4 +1,4 @@
-"""For the gradients of products whose rows are sorted by expert."""
+"""For products whose rows are sorted by expert."""
 
 import torch
 from torch import Tensor
@@ -15,3 +15,9 @@ def sum_by(rows: Tensor, index: Tensor, count: int) -> Tensor:
     index = index.where((index >= 0) & (index < count), count)
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
     return rows.new_zeros(count + 1, rows.shape[1]).index_add(0, index, rows)[:count]
+
+
+def as_int32(indices: Tensor | None) -> Tensor | None:
+    if indices is not None and indices.dtype == torch.int64:
+        indices = indices.clamp(-1, 2**31 - 1)  # what is out of range must not wrap back into it
+    return None if indices is None else indices.int().contiguous()

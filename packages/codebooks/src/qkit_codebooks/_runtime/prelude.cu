@@ -94,7 +94,7 @@ DEVICE void pin(T (&values)[N]) {
   for (int i = 0; i < N; ++i) pin(values[i]);
 }
 
-// For Hopper alone. Addresses in shared memory are 32-bit offsets.
+// Of these, the two that wait are for Hopper and later. Addresses in shared memory are 32-bit offsets.
 DEVICE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats import BLOCK, ELEMENTS, HALVES, PLAIN, ceil_div, swizzled_scale_shape, swizzled_value_shape
-from .._runtime.experts import expert_of_each_row
+from .._formats import ELEMENTS, HALVES, PLAIN, ceil_div, swizzled_scale_shape, swizzled_value_shape
+from .._runtime.experts import as_int32, expert_of_each_row
 from .._runtime.nvrtc import aligned
 from ..reference.matmul import activate
 from .cuda import matmul as cuda_matmul
 from .triton import matmul as triton_matmul
-from .triton.matmul import as_int32, as_planes, matmul_transposed
+from .triton.matmul import matmul_transposed
 from .triton.quantize import dequantize, quantize
 from .triton.swizzle import swizzle_scales, swizzle_values, unswizzle_scales, unswizzle_values
 
@@ -32,7 +32,7 @@ def matmul(
     limit: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    k, rows, experts = x.shape[1], (x if gather is None else gather).shape[0], data.shape[0]
+    rows, experts = (x if gather is None else gather).shape[0], data.shape[0]
     if activation == HALVES and n % 32:  # a gate and its up are not in the same place of their groups
         z = matmul(x, data, scales, counts, gather, bias, None, n, scale_warps, top_k, PLAIN, 1, 1, torch.float32)
         z = activate(z, activation, alpha, limit)
@@ -45,9 +45,9 @@ def matmul(
     x, data, scales = aligned(x), aligned(data), aligned(scales)
     bias, gate_weights = (t if t is None else t.contiguous() for t in (bias, gate_weights))
     rest = as_int32(counts), as_int32(gather), bias, gate_weights, out
-    # The Hopper kernel takes whole blocks, and counts its tiles and the 16-byte pieces of x in 32 bits.
-    if k and k % BLOCK == 0 and max(2 * x.nbytes, rows * n) < 1 << 35 and cuda_matmul.usable(x.device):
-        cuda_matmul.multiply(as_planes(x), data, scales, rest, n, scale_warps, top_k, activation, alpha, limit)
-        return out
-    triton_matmul.multiply(x, data, scales, rest, n, scale_warps, top_k, activation, alpha, limit)
+    arguments = x, data, scales, rest, n, scale_warps, top_k, activation, alpha, limit
+    if tiling := cuda_matmul.tiling_for(x, rows, experts, n):
+        cuda_matmul.multiply(tiling, *arguments)
+    else:
+        triton_matmul.multiply(*arguments)
     return out

@@ -8,15 +8,21 @@
 
 namespace qkit::wide {
 
+// A block's entry in `Cache.states`.
+struct States {
+  char* bytes;
+  int64_t places;
+};
+
 // One call. A register holds a row of floats for each token, as wide as the step that wrote it made them.
 struct Pass {
   int64_t threads, batch, tokens;
   char* scratch;
   float* const* registers;
-  float* const* states;  // the fields from here on are those of `Cache`
+  const States* states;  // the fields from here on are those of `Cache`
   const float* angles;
   const int32_t *slots, *filled, *padding;
-  int64_t angle_width, sequences, capacity;
+  int64_t angle_width, sequences;
 
   int64_t rows() const { return batch * tokens; }
 };
@@ -57,12 +63,12 @@ struct Gate : Step {
   Activation activation;
 };
 
-// As `Attention` of parts.py.
+// As `Attention` of parts.py, with the constants of storage.py.
 struct Attend : Step {
   int64_t block, stride, heads, kv_heads, width, window, rotated, table, keys, values;
-  int64_t paired, gated, norms_values, shares;
-  const float *sinks, *q_norm, *k_norm;
-  double scale, eps;
+  int64_t paired, gated, norms_values, shares, bits, rotated_together;
+  const float *sinks, *q_norm, *k_norm, *balance;
+  double scale, eps, middle, step;
 };
 
 // As `MoE`, whose router has left its logits in a register.

@@ -17,6 +17,7 @@ import torch
 import typer
 
 from .._memory import lack_of_memory
+from ..decoding.balance import CACHE_BITS
 from ..formats import FORMATS
 from .progress import progress_display
 from .terminal import Escaping, escaping, note, one_line, printable, show
@@ -43,6 +44,7 @@ Adapter = Annotated[
 ]
 Merge = Annotated[str | None, typer.Option("--adapter", help="A PEFT adapter to merge: a folder or a name on the Hub.")]
 Seed = Annotated[int, typer.Option(help="Decides every random choice.")]
+CacheBits = Annotated[int, typer.Option(help="8 or 4 packs the cache of keys and values, for long contexts.")]
 
 
 def _device(name: str | None) -> str:
@@ -54,6 +56,11 @@ def _check_range(name: str, value: float, least: float, below: float = math.inf)
         raise ValueError(
             f"{name} must be at least {least}{f' and below {below}' if below < math.inf else ''}, got {value}"
         )
+
+
+def _check_cache_bits(bits: int) -> None:
+    if bits not in CACHE_BITS:
+        raise ValueError(f"cache-bits must be one of {', '.join(map(str, CACHE_BITS))}, got {bits}")
 
 
 def _quiet_libraries() -> None:
@@ -193,6 +200,7 @@ def evaluate(
         str | None, typer.Option(help="lm-evaluation-harness tasks or YAML files, with commas between them.")
     ] = None,
     limit: Annotated[int | None, typer.Option(help="How many questions of each task.", show_default="all")] = None,
+    cache_bits: CacheBits = 16,
 ) -> None:
     """Measure models' perplexity, and their divergence from a reference on text and chat, in float32."""
     from .evaluate import Comparison
@@ -201,6 +209,7 @@ def evaluate(
     _check_range("windows", windows, 1)
     _check_range("window-length", window_length, 2)
     _check_range("limit", 1 if limit is None else limit, 1)
+    _check_cache_bits(cache_bits)
     settings = (
         windows,
         window_length,
@@ -211,6 +220,7 @@ def evaluate(
         _adapter(adapter),
         [] if tasks is None else [name.strip() for name in tasks.split(",")],
         limit,
+        cache_bits,
     )
     comparison = Comparison(model, reference, text, chat, *settings)
     with progress_display() as progress:
@@ -236,6 +246,7 @@ def generate(
     tokenizer: Tokenizer = None,
     adapter: Adapter = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture to show a vision model. Repeatable.")] = None,
+    cache_bits: CacheBits = 16,
 ) -> None:
     """Print a model's answer to a prompt."""
     from ..generation.pictures import pictured_prompt, read_pictures, read_processor
@@ -250,6 +261,7 @@ def generate(
     _check_range("max-new-tokens", max_new_tokens, 1)
     _check_range("temperature", temperature, 0)
     _check_range("seed", seed, 0, 2**63)
+    _check_cache_bits(cache_bits)
     given = [each for each in (prompt, prompt_option) if each is not None] or [PROMPT]
     if len(given) > 1:
         raise ValueError(f"give the prompt once, got {prompt!r} and --prompt {prompt_option!r}")
@@ -261,7 +273,17 @@ def generate(
         inputs = pictured_prompt(processor, well_formed("prompt", given[0]), read_pictures(image), not raw)
     loaded = load_adapted(folder, added, _device(device), None, trust_remote_code)
     torch.manual_seed(seed)
-    reply(loaded, reader, given[0], max_new_tokens, temperature, chat=not raw, inputs=inputs, show=show)
+    reply(
+        loaded,
+        reader,
+        given[0],
+        max_new_tokens,
+        temperature,
+        chat=not raw,
+        inputs=inputs,
+        show=show,
+        cache_bits=cache_bits,
+    )
     print()
 
 

@@ -15,7 +15,7 @@ from ..checkpoints.destination import check_apart
 from ..evaluation.harness import Metrics, Tasks
 from ..evaluation.perplexity import Evaluation, evaluate
 from ..generation import samples
-from ..generation.sampling import context_length
+from ..generation.static import context_length
 from ..hf.classes import check_causal
 from ..hf.folder import TOKENIZER_FILES, model_folder, read_config, read_files, read_tokenizer, weight_files
 from ..hf.text import first_tokens
@@ -45,11 +45,16 @@ class Comparison:
     adapter: Path | None = None  # for the models, and not for the reference
     tasks: Sequence[str] = ()
     limit: int | None = None
+    cache_bits: int = 16  # likewise only for the models
     metrics: dict[str | None, Metrics] = field(default_factory=dict)  # once scored, by the model; None is the reference
 
     def __post_init__(self) -> None:
         if self.limit is not None and not self.tasks:
             raise ValueError("--limit needs --tasks, whose questions it counts")
+        if self.cache_bits < 16 and self.tasks:
+            raise ValueError(
+                f"--cache-bits must be 16 with --tasks, which run without our cache, got {self.cache_bits}"
+            )
         for option, given in ("--chat", self.chat), ("--plot", self.plot):
             if given and self.reference is None:
                 raise ValueError(f"{option} needs --reference, the model that the others are compared with")
@@ -113,7 +118,10 @@ class Comparison:
             model = loaded(self.folders[name], self.adapter)
             if tasks:
                 self.metrics[name] = tasks.scores(model, tokenizer)
-            found = {kind: evaluate(model, reference, parts, progress, own) for kind, (parts, own) in texts.items()}
+            found = {
+                kind: evaluate(model, reference, parts, progress, own, self.cache_bits)
+                for kind, (parts, own) in texts.items()
+            }
             if not all(math.isfinite(value or 0) for each in found.values() for value in asdict(each).values()):
                 raise ValueError(f"{name!r} or its reference gives logits that are not finite on {self.text or 'chat'}")
             return found

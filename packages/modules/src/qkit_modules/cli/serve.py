@@ -14,11 +14,13 @@ import typer
 
 from .commands import (
     Adapter,
+    CacheBits,
     Device,
     Model,
     Tokenizer,
     Trust,
     _adapter,
+    _check_cache_bits,
     _check_range,
     _device,
     _quiet_libraries,
@@ -71,6 +73,7 @@ def serve(
     trust_remote_code: Trust = False,
     tokenizer: Tokenizer = None,
     adapter: Adapter = None,
+    cache_bits: CacheBits = 16,
 ) -> None:
     """Serve a model through OpenAI's API."""
     from ..generation.pictures import has_tower, read_processor
@@ -82,6 +85,7 @@ def serve(
     except ModuleNotFoundError as error:
         raise ValueError(f"serve needs {error.name}, which the extra qkit-modules[serve] installs") from error
     _quiet_libraries()
+    _check_cache_bits(cache_bits)
     _check_range("slots", slots, 1, 1025)
     _check_range("queue", queue, 0)
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""):
@@ -96,7 +100,7 @@ def serve(
             processor = read_processor(folder, loaded.config, trust_remote_code) if has_tower(loaded.config) else None
         except ValueError as error:
             warnings.warn(f"serving text only: {error}", stacklevel=1)
-        scheduler = Scheduler(loaded, ends, slots, context, queue)
+        scheduler = Scheduler(loaded, ends, slots, context, queue, cache_bits)
         scheduler.warm_up()
         names = [name] if name else [model, Path(model).name]
         server = Server(make_app(scheduler, Reader(scheduler, words, processor), names, api_key), scheduler)
@@ -158,6 +162,7 @@ def chat(
     trust_remote_code: Trust = False,
     tokenizer: Tokenizer = None,
     adapter: Adapter = None,
+    cache_bits: CacheBits = 16,
 ) -> None:
     """Talk to a model. Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit ends it."""
     from ..generation.sampling import check_tokens
@@ -166,6 +171,7 @@ def chat(
     from ..serving.scheduler import Scheduler
 
     _quiet_libraries()
+    _check_cache_bits(cache_bits)
     _check_range("max-new-tokens", 1 if max_new_tokens is None else max_new_tokens, 1)
     _check_range("temperature", temperature or 0, 0)
     start = [] if system is None else [{"role": "system", "content": well_formed("system", system)}]
@@ -176,7 +182,7 @@ def chat(
     settings |= {} if temperature is None else {"temperature": temperature}
     sampling = Sampling(**settings, seed=seed)
     messages = start
-    with contextlib.closing(Scheduler(loaded, ends, 1, context)) as scheduler:
+    with contextlib.closing(Scheduler(loaded, ends, 1, context, cache_bits=cache_bits)) as scheduler:
         room = scheduler.context - min(max_new_tokens or scheduler.context, scheduler.context // 4 + 1)
         while (line := read_line()) not in (None, "/exit"):
             if line == "/clear":

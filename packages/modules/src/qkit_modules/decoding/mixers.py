@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import ops
+from . import ops, storage
 from .parts import Attention, Cache, DeltaRule, Latent
 from .projection import Projection
 
@@ -20,10 +20,12 @@ class NormedAcross(NamedTuple):
     k_norm: Tensor
     eps: float
 
-    def __call__(self, qkv: Tensor, states: Tensor, cache: Cache) -> Tensor:
+    def normed(self, qkv: Tensor) -> Tensor:
         q, k, v = qkv.split([len(self.q_norm), len(self.k_norm), len(self.k_norm)], -1)
-        qkv = torch.cat([ops.norm(q, self.q_norm, self.eps), ops.norm(k, self.k_norm, self.eps), v], -1)
-        return ops.attend(qkv, self.attention, states, cache)
+        return torch.cat([ops.norm(q, self.q_norm, self.eps), ops.norm(k, self.k_norm, self.eps), v], -1)
+
+    def __call__(self, qkv: Tensor, states: Tensor, cache: Cache) -> Tensor:
+        return ops.attend(self.normed(qkv), self.attention, states, cache)
 
 
 class LatentAttention(NamedTuple):
@@ -64,12 +66,20 @@ class DeltaNet(NamedTuple):
 Mixer = Attention | NormedAcross | LatentAttention | DeltaNet
 
 
-def states_for(mixer: Mixer, sequences: int, capacity: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
-    """The shape and dtype of its entry in `Cache.states`."""
+def attention_of(mixer: Mixer) -> Attention | None:
+    """If it has keys and values."""
+    return mixer.attention if isinstance(mixer, NormedAcross) else mixer if isinstance(mixer, Attention) else None
+
+
+def states_for(
+    mixer: Mixer, sequences: int, capacity: int, dtype: torch.dtype, is_shared: bool
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and dtype of its entry in `Cache.states`. Keys that later blocks read are all kept."""
     if isinstance(mixer, DeltaNet):
         size = math.prod(mixer.rule.matrices) + mixer.rule.taps[:, 1:].numel()
         return (sequences, size), torch.promote_types(dtype, torch.float32)
     if isinstance(mixer, LatentAttention):
         return (sequences, capacity, len(mixer.latent.norm) + mixer.latent.rotated), dtype
     attention = mixer.attention if isinstance(mixer, NormedAcross) else mixer
-    return (2, sequences, attention.kv_heads, capacity, attention.width), dtype
+    places = capacity if is_shared else min(capacity, attention.window - 1 + storage.SPARE)
+    return storage.layout(attention, sequences, places, dtype)

@@ -9,15 +9,17 @@ from torch import Tensor
 
 from .._runtime import native
 from ..formats import Gate
+from ..gating import GELU, SWIGLU
 from ..layers import Experts, MoE, attribute
 from .mixers import NormedAcross
 from .parts import Attention, Cache
-from .program import GELU, MOST_PRODUCTS, Pass, Program, Register, activation_of
+from .program import MOST_PRODUCTS, Pass, Program, Register
 from .projection import Projection, native_operands
+from .storage import SPARE
 from .transformer import Block, GatedMLP, RoutedMLP, Transformer, WithShared, kept_token
 
 STREAM, BRANCH, NORMED, WIDE, NARROW, LOGITS, SHARED, RESULT = Register
-PROMPT_ROWS = 264  # in one pass. More would take memory, and decode no weight less often
+PROMPT_ROWS = SPARE  # in one pass. More would take memory, and decode no weight less often
 _ROW_COUNTS = 8, 96, PROMPT_ROWS  # the formats' `native_rows`, and so the sizes that get a program of their own
 
 
@@ -44,7 +46,7 @@ class _Writer:
 
     def gated(self, mlp: GatedMLP, source: int, target: int) -> None:
         self.project(mlp.gate_up, source, WIDE)
-        self.program.gate(WIDE, NARROW, GELU if mlp.gelu else activation_of(Gate()))
+        self.program.gate(WIDE, NARROW, GELU if mlp.gelu else SWIGLU)
         self.project(mlp.down, NARROW, target)
 
     def _mixture(self, moe: Any, source: int) -> bool:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._runtime.ops import Operations
-from . import reference
+from . import reference, storage
 from .parts import Attention, Cache, DeltaRule, Latent
 
 OPS = Operations(__package__)
+_FEW_ROWS = 4  # of a router's product. More are faster in cuBLAS
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -47,18 +48,18 @@ _add_norm = OPS.define(
     run=_run_add_norm,
     shortcut=True,
 )
-_gate = OPS.define(
-    "gate",
-    "(Tensor x, bool gelu) -> Tensor",
-    lambda x, _: x.new_empty(*x.shape[:-1], x.shape[-1] // 2),
-    run=lambda kernels, x, gelu: _for(kernels, x).gate(x, gelu).contiguous(),
+_logits = OPS.define(
+    "logits",
+    "(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    lambda x, weight, _: weight.new_empty(*x.shape[:-1], weight.shape[0]),
+    run=lambda kernels, x, weight, bias: _for(kernels, weight).logits(x, weight, bias),
     shortcut=True,
 )
 _attend = OPS.define(
     "attend",
     f"(Tensor qkv, {_CACHE}, int heads, int kv_heads, int width, float scale, int window, Tensor? sinks, "
     "Tensor? q_norm, Tensor? k_norm, float eps, int? rotated, int table, bool paired, bool gated, bool norms_values, "
-    "bool keys_as_values, int? shares) -> Tensor",
+    "bool keys_as_values, int? shares, int bits, Tensor? balance) -> Tensor",
     lambda qkv, *rest: qkv.new_empty(*qkv.shape[:2], rest[6] * rest[8]),
     run=_run_attend,
     shortcut=True,
@@ -95,12 +96,23 @@ def norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return add_norm(x, None, 1.0, weight, eps)[0]
 
 
-def gate(x: Tensor, gelu: bool = False) -> Tensor:
-    return _gate(x, gelu)
+def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    is_few = x.shape[:-1].numel() <= _FEW_ROWS and x.shape[-1] == weight.shape[1] and weight.is_contiguous()
+    return (_logits if is_few else reference.logits)(x, weight, bias)
 
 
 def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
-    return _attend(qkv, states, *cache[1:], *attention)
+    """More tokens than a ring has room for go through a larger one, which lasts for this call."""
+    (batch, tokens, _), places, past = qkv.shape, states.shape[3], attention.window - 1
+    if places >= min(past + tokens, len(cache.angles)):
+        return _attend(qkv, states, *cache[1:], *attention)
+    shape, dtype = storage.layout(attention, batch, past + tokens, states.dtype)
+    wide, rows = states.new_empty(shape, dtype=dtype), torch.arange(batch, dtype=torch.int32, device=qkv.device)
+    positions = cache.filled[:, None] + torch.arange(-past, tokens, device=qkv.device)
+    storage.move(states, cache.slots, wide, rows, positions[:, :past])
+    out = _attend(qkv, wide, *cache._replace(slots=rows)[1:], *attention)
+    storage.move(wide, rows, states, cache.slots, positions[:, -places:])
+    return out
 
 
 def attend_latent(absorbed: Tensor, q: Tensor, kv: Tensor, latent: Latent, states: Tensor, cache: Cache) -> Tensor:

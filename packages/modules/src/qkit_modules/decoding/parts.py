@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 WIDEST_HEAD = 512  # that the kernels take
+_NO_WINDOW = 1 << 30
 
 
 class Attention(NamedTuple):
@@ -21,13 +22,16 @@ class Attention(NamedTuple):
         norms_values: Values pass an RMS norm that has no weight.
         keys_as_values: The input has no v, and values are made from k.
         shares: The number of an earlier block whose keys and values it reads. The input then has only q.
+        bits: Of the cache: 8 or 4 if it is packed, and 16 if it has the model's dtype.
+        balance: For a packed cache, float32 [3, kv_heads, width]: the keys' spread, their usual value, and the usual
+            value of a text's first key. That one draws much attention, and is unlike the others.
     """
 
     heads: int
     kv_heads: int
     width: int
     scale: float
-    window: int = 1 << 30
+    window: int = _NO_WINDOW
     sinks: Tensor | None = None
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
@@ -39,6 +43,16 @@ class Attention(NamedTuple):
     norms_values: bool = False
     keys_as_values: bool = False
     shares: int | None = None
+    bits: int = 16
+    balance: Tensor | None = None
+
+    @property
+    def turning(self) -> int:
+        return self.width if self.rotated is None else self.rotated
+
+    @property
+    def slides(self) -> bool:
+        return self.window < _NO_WINDOW
 
     @property
     def places(self) -> tuple[int, int]:
@@ -94,9 +108,10 @@ class Cache(NamedTuple):
     """All that changes from step to step. It changes in place and on the device, so that a CUDA graph can replay.
 
     Attributes:
-        states: For each block, keys and values [2, sequences, kv_heads, capacity, width]. For `Latent` they are
-            [sequences, capacity, rank + rotated]. For `DeltaRule` they are float32 [sequences, ...]: the matrices, and
-            then the convolution's last inputs [length - 1, features]. What lies past `filled` is never read.
+        states: For each block, keys and values [2, sequences, kv_heads, places, ...], as `storage` lays them out. For
+            `Latent` they are [sequences, capacity, rank + rotated]. For `DeltaRule` they are float32 [sequences, ...]:
+            the matrices, and then the convolution's last inputs [length - 1, features]. What lies past `filled` is
+            never read.
         angles: float32 [capacity, ...]. For each rotary table, a position's cosines and then its sines.
         slots: int32 [batch], which of the sequences each row goes on with. No two rows may share one.
         filled: int32 [batch], how many places of its sequence are taken.

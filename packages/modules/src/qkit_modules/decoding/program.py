@@ -1,7 +1,6 @@
 """Steps for the C++ in `_cpu`, with Python functions between them for what it does not cover."""
 
 import enum
-import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,18 +9,18 @@ import torch
 from torch import Tensor
 
 from .._runtime.native import call
-from ..formats import Gate
+from ..gating import Activation
 from ..layers import MoE
+from . import storage
 from .parts import WIDEST_HEAD, Attention, Cache
 
 Register = enum.IntEnum("Register", "STREAM BRANCH NORMED WIDE NARROW LOGITS SHARED RESULT", start=0)
 Kind = enum.IntEnum("Kind", "SUM NORM PROJECT GATE ATTEND EXPERTS", start=0)
 MOST_PRODUCTS = 4  # in one step
-GELU = 2, 1.0, math.inf
 
 
-def activation_of(gate: Gate) -> tuple[int, float, float]:
-    return int(gate.kind == "gpt-oss"), *(float(number) for number in gate._numbers)  # type: ignore[return-value]
+def _fields(activation: Activation) -> tuple[int, float, float]:
+    return activation.interleaved + 2 * activation.gelu, activation.alpha, activation.limit
 
 
 class Pass:
@@ -116,21 +115,25 @@ class Program:
         self.scratch = max(self.scratch, sum(product.row_bytes for product in products))
         self._kept += products
 
-    def gate(self, source: int, target: int, activation: tuple[int, float, float]) -> None:
+    def gate(self, source: int, target: int, activation: Activation) -> None:
         self._expect(source, 2 * (width := self.widths[source] // 2))
-        self._add(Kind.GATE, source, target, width, *activation)
+        self._add(Kind.GATE, source, target, width, *_fields(activation))
         self._written(target, width)
 
     def attend(self, source: int, target: int, block: int, a: Attention) -> None:
-        shares, rotated = a.shares is not None, a.width if a.rotated is None else a.rotated
+        shares, rotated = a.shares is not None, a.turning
         if a.width > WIDEST_HEAD or rotated > a.width or a.heads % a.kv_heads:
             raise ValueError(f"heads must be whole groups, and at most {WIDEST_HEAD} wide, got {a[:3]}")
         self._turned = max(self._turned, a.table + rotated)
         self._expect(source, stride := a.width * (a.places[0] if shares else a.places[1] + a.kv_heads))
         sizes = block, stride, a.heads, a.kv_heads, a.width, a.window, rotated, a.table, *a.places
         tensors = self._floats(a.sinks, a.heads), self._floats(a.q_norm, a.width), self._floats(a.k_norm, a.width)
-        flags = a.paired, a.gated, a.norms_values, shares
-        self._add(Kind.ATTEND, source, target, *sizes, *flags, *tensors, float(a.scale), float(a.eps))
+        flags = a.paired, a.gated, a.norms_values, shares, a.bits, storage.rotated_together(a.width)
+        if (a.bits == 16) != (a.balance is None) or a.width * a.bits % 8:
+            raise ValueError(f"a packed cache needs a balance and heads of whole bytes, got {a.width} by {a.bits} bits")
+        balance = self._floats(None if a.balance is None else a.balance.flatten(), 3 * a.kv_heads * a.width)
+        numbers = float(a.scale), float(a.eps), storage.MIDDLE.get(a.bits, 0.0), storage.STEP.get(a.bits, 0.0)
+        self._add(Kind.ATTEND, source, target, *sizes, *flags, *tensors, balance, *numbers)
         self._written(target, a.heads * a.width)
         self.attentions[block] = a
 
@@ -140,48 +143,42 @@ class Program:
         gate: Any = moe.experts.activation
         choice = count, moe.top_k, moe.scoring == "sigmoid", moe.n_group, moe.topk_group, moe.renormalize
         operands = self._floats(moe.correction, count), up.address, down.address, float(moe.scale)
-        self._add(Kind.EXPERTS, source, target, Register.LOGITS, *choice, *operands, *activation_of(gate))
+        self._add(Kind.EXPERTS, source, target, Register.LOGITS, *choice, *operands, *_fields(gate._activation))
         self._written(target, down.outputs)
         floats = moe.top_k * (max(up.outputs, down.outputs) + down.inputs + 4) + 4 * count
         self.scratch = max(self.scratch, moe.top_k * max(up.row_bytes, down.row_bytes) + 4 * floats)
         self._kept += up, down
 
-    def _checked(self, now: Pass) -> tuple[int, int]:
-        """The cache's number of sequences, and its capacity."""
-        cache = now.cache
-        shapes = [cache.states[block].shape for block in self.attentions]
-        sequences, capacity = (shapes[0][1], shapes[0][3]) if shapes else (1 << 31, len(cache.angles))
-        tensors = [cache.angles, *(cache.states[block] for block in self.attentions)]
-        counters = cache.slots, cache.filled, cache.padding
+    def _checked(self, now: Pass) -> int:
+        """The cache's number of sequences."""
+        cache, capacity = now.cache, len(now.cache.angles)
+        used = [(cache.states[block], attention) for block, attention in self.attentions.items()]
+        sequences, counters = used[0][0].shape[1] if used else 1 << 31, (cache.slots, cache.filled, cache.padding)
         if (
-            shapes != [(2, sequences, a.kv_heads, capacity, a.width) for a in self.attentions.values()]
+            any((t.shape, t.dtype) != storage.layout(a, sequences, t.shape[-2], torch.float32) for t, a in used)
+            or any(t.shape[3] < min(a.window - 1 + now.tokens, capacity) for t, a in used)
             or cache.angles.shape[1] < self._turned
-            or not all(t.dtype is torch.float32 and t.is_cpu and t.is_contiguous() for t in tensors)
+            or cache.angles.dtype is not torch.float32
+            or not all(t.is_cpu and t.is_contiguous() for t in (cache.angles, *(t for t, _ in used)))
             or not all(t.dtype is torch.int32 and t.shape == (now.batch,) and t.is_contiguous() for t in counters)
         ):
-            raise ValueError(f"cache must be one that this model has made for a batch of {now.batch}")
+            raise ValueError(f"cache must be one that this model has made for {now.batch} rows of {now.tokens} tokens")
         for slot, filled, padding in zip(*(each.tolist() for each in counters), strict=True):
-            if not (
-                0 <= slot < sequences
-                and min(filled, padding) >= 0
-                and filled + now.tokens <= min(capacity, len(cache.angles))
-            ):
+            if not (0 <= slot < sequences and min(filled, padding) >= 0 and filled + now.tokens <= capacity):
                 raise ValueError(
                     f"cache must have room for {now.tokens} tokens, but slot {slot} has {filled} of {capacity}"
                 )
-        return sequences, capacity
+        return sequences
 
     def run(self, now: Pass) -> None:
-        cache, sizes = now.cache, self._checked(now)
+        cache, sequences = now.cache, self._checked(now)
         scratch = torch.empty(now.batch * now.tokens * self.scratch, dtype=torch.uint8, device="cpu")
-        tables = [
-            scratch.new_tensor([t.data_ptr() for t in each], dtype=torch.int64)
-            for each in (now.registers, cache.states)
-        ]
+        columns = [t.data_ptr() for t in now.registers], [(t.data_ptr(), t.shape[-2]) for t in cache.states]
+        tables = [scratch.new_tensor(each, dtype=torch.int64) for each in columns]
         pointers = [t.data_ptr() for t in (scratch, *tables, cache.angles, cache.slots, cache.filled, cache.padding)]
         for part in self.parts:
             if isinstance(part, bytearray):
-                fields = [torch.get_num_threads(), now.batch, now.tokens, *pointers, cache.angles.shape[1], *sizes]
+                fields = [torch.get_num_threads(), now.batch, now.tokens, *pointers, cache.angles.shape[1], sequences]
                 call("qkit_run", bytes(part), len(part), fields)
             else:
                 part(now)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..formats import Operands
 from ..formats.dense import DenseFormat
+from ..gating import gate
 from ..layers import QuantizedLinear, TiedHead
 from . import ops
 
@@ -22,7 +22,7 @@ class Logits(nn.Module):
         self.operands = weight, bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.to(self.operands[0].dtype), *self.operands)
+        return ops.logits(x, *self.operands)
 
 
 def _is_known(layer: nn.Module) -> bool:
@@ -107,7 +107,7 @@ class Projection:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
     def after_gate(self, x: Tensor) -> Tensor:
-        return self.fused(x, gated=True)[0] if self.fused else self(ops.gate(x))
+        return self.fused(x, gated=True)[0] if self.fused else self(gate(x))
 
     def after_norm(
         self, x: Tensor, residual: Tensor | None, alpha: float, norm: Tensor | None, eps: float

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import storage
 from .parts import Attention, Cache, DeltaRule, Latent
 
 _QUERIES = 128  # that attend at a time, since each has a mask as long as the cache
@@ -25,9 +26,9 @@ def add_norm(x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor, e
     return _normed(total, weight, eps).to(x.dtype), total
 
 
-def gate(x: Tensor, gelu: bool = False) -> Tensor:
-    gates, ups = x.chunk(2, -1)
-    return (F.gelu(gates, approximate="tanh") if gelu else F.silu(gates)).mul_(ups)
+def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A router's, in its weight's dtype."""
+    return F.linear(x.to(weight.dtype), weight, bias)
 
 
 def turned(x: Tensor, angles: Tensor, paired: bool) -> Tensor:
@@ -52,11 +53,11 @@ def _angles_from(cache: Cache, rows: slice, start: int, tokens: int) -> Tensor:
     return cache.angles[(places - cache.padding[rows, None, None]).clamp(min=0)]
 
 
-def _attend_from(q: Tensor, start: int, states: Tensor, attention: Attention, padding: Tensor) -> Tensor:
-    """For queries [batch, heads, tokens, width] in the slots from `start` on."""
+def _attend_from(q: Tensor, start: int, past: Tensor, origin: int, attention: Attention, padding: Tensor) -> Tensor:
+    """For queries [batch, heads, tokens, width] from position `start` on, and keys and values from `origin` on."""
     (batch, heads, tokens, _), sinks, mask = q.shape, attention.sinks, None
     first, end = max(start - attention.window + 1, 0), start + tokens
-    keys, values = states[:, :, :, first:end]
+    keys, values = past[:, :, :, first - origin : end - origin]
     if tokens > 1 or sinks is not None or padding.any():
         slots, seen = torch.arange(start, end, device=q.device)[:, None], torch.arange(first, end, device=q.device)
         oldest = (slots - attention.window + 1).maximum(padding).minimum(slots)  # padding sees only itself
@@ -69,27 +70,41 @@ def _attend_from(q: Tensor, start: int, states: Tensor, attention: Attention, pa
 
 
 def _attend_all(q: Tensor, start: int, states: Tensor, attention: Attention, padding: Tensor) -> Tensor:
+    origin = max(start - attention.window + 1, 0)
+    past = storage.read(states, attention, origin, start + q.shape[2], padding).to(q.dtype)
     parts = zip(q.split(_QUERIES, 2), itertools.count(start, _QUERIES), strict=False)
-    return _joined([_attend_from(part, first, states, attention, padding[:, None, None]) for part, first in parts], 2)
+    return _joined([_attend_from(*part, past, origin, attention, padding[:, None, None]) for part in parts], 2)
 
 
 def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
+def _heads(qkv: Tensor, attention: Attention) -> Tensor:
+    return qkv.unflatten(2, (-1, attention.width)).transpose(1, 2)
+
+
+def queries(qkv: Tensor, attention: Attention) -> Tensor:
+    """[batch, heads, tokens, width], normed but not yet rotated."""
+    q = _heads(qkv, attention)[:, : attention.places[0] : 1 + attention.gated]
+    return q if attention.q_norm is None else _normed(q, attention.q_norm, attention.eps)
+
+
 def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
-    """For q, k and v side by side [batch, tokens, ...]: stores k and v after each row's filled places, and attends."""
+    """For q, k and v side by side [batch, tokens, ...]: stores k and v after each row's filled places, and attends.
+
+    A ring must have room for the tokens beside its window.
+    """
     (keys, values), tokens, eps, outs = attention.places, qkv.shape[1], attention.eps, []
-    rotated = attention.width if attention.rotated is None else attention.rotated
     for rows, sequences, start in _in_step(cache):
-        heads, own = qkv[rows].unflatten(2, (-1, attention.width)).transpose(1, 2), states[:, sequences]
-        angles = _angles_from(cache, rows, start, tokens).narrow(-1, attention.table, rotated)
-        q, k, v = heads[:, : keys : 1 + attention.gated], heads[:, keys:][:, : attention.kv_heads], heads[:, values:]
+        heads, own = _heads(qkv[rows], attention), states[:, sequences]
+        angles = _angles_from(cache, rows, start, tokens).narrow(-1, attention.table, attention.turning)
         if attention.shares is None:
-            k = k if attention.k_norm is None else _normed(k, attention.k_norm, eps)
-            own[0, :, :, start : start + tokens] = turned(k, angles, attention.paired)
-            own[1, :, :, start : start + tokens] = F.rms_norm(v, v.shape[-1:], eps=eps) if attention.norms_values else v
-        q = turned(q if attention.q_norm is None else _normed(q, attention.q_norm, eps), angles, attention.paired)
+            k, v = heads[:, keys:][:, : attention.kv_heads], heads[:, values:]
+            k = turned(k if attention.k_norm is None else _normed(k, attention.k_norm, eps), angles, attention.paired)
+            v = F.rms_norm(v, v.shape[-1:], eps=eps) if attention.norms_values else v
+            storage.write(own, attention, start, cache.padding[rows], k, v)
+        q = turned(queries(qkv[rows], attention), angles, attention.paired)
         out = _attend_all(q.to(qkv.dtype), start, own, attention, cache.padding[rows])
         outs.append((out * heads[:, 1:keys:2].sigmoid() if attention.gated else out).transpose(1, 2).flatten(2))
     return _joined(outs)

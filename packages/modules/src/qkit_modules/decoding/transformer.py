@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..gating import GELU, gate
 from . import ops
 from .mixers import Mixer, states_for
 from .parts import Attention, Cache
@@ -24,7 +25,7 @@ class GatedMLP(NamedTuple):
         return self.finish(self.gate_up(x))
 
     def finish(self, x: Tensor) -> Tensor:
-        return self.down(ops.gate(x, gelu=True)) if self.gelu else self.down.after_gate(x)
+        return self.down(gate(x, GELU)) if self.gelu else self.down.after_gate(x)
 
     def after_norm(
         self, x: Tensor, residual: Tensor, alpha: float, norm: Tensor | None, eps: float
@@ -108,7 +109,7 @@ class Transformer:
         angles, states, spare = self.angles(capacity), list[Tensor](), dict[object, Tensor]()
         shared = [getattr(block.attention, "shares", None) for block in self.blocks]
         for number, (block, source) in enumerate(zip(self.blocks, shared, strict=True)):
-            kind = shape, dtype = states_for(block.attention, batch, capacity, self.dtype)
+            kind = shape, dtype = states_for(block.attention, batch, capacity, self.dtype, number in shared)
             key = kind if scratch and number not in shared else number
             if source is None and key not in spare:
                 spare[key] = angles.new_empty(shape, dtype=dtype)
@@ -118,7 +119,10 @@ class Transformer:
         return Cache(states, angles, torch.arange(batch, dtype=torch.int32, device=angles.device), *counters)
 
     def __call__(self, tokens: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
-        """Appends tokens [batch, count] to the cache, and returns the logits after the last, or after `last` [1]."""
+        """Appends tokens [batch, count] to the cache, and returns the logits after the last.
+
+        With `last` [n], they are [batch * n, vocabulary], after each of those tokens.
+        """
         x, residual = self.embed(tokens), None
         extras = self.extras(tokens, x) if self.extras else None
         for number, (block, states) in enumerate(zip(self.blocks, cache.states, strict=True)):
@@ -139,7 +143,9 @@ class Transformer:
                 x, residual = block.tail(x, residual, None if extras is None else extras[:, :, number])
         assert residual is not None
         cache.filled.add_(tokens.shape[1])
-        return self.scaled(self.head.after_norm(x[:, 0], residual[:, 0], self.alpha, self.norm, self.eps)[0])
+        return self.scaled(
+            self.head.after_norm(x.flatten(0, 1), residual.flatten(0, 1), self.alpha, self.norm, self.eps)[0]
+        )
 
     def scaled(self, logits: Tensor) -> Tensor:
         logits = logits if self.divisor == 1 else logits / self.divisor

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from .. import gating
 
 _USUAL = {"swiglu": (1.0, math.inf), "gpt-oss": (1.702, 7.0)}
 
@@ -34,18 +35,16 @@ class Gate:
     def __post_init__(self) -> None:
         if self.kind not in _USUAL:
             raise ValueError(f"kind must be one of {', '.join(_USUAL)}, got {self.kind!r}")
-        alpha, limit = self._numbers
+        alpha, limit = self._activation[2:]
         if not (math.isfinite(alpha) and limit > 0):
             raise ValueError(f"alpha must be finite and limit positive, got {alpha} and {limit}")
 
     @property
-    def _numbers(self) -> tuple[float, float]:
+    def _activation(self) -> gating.Activation:
         alpha, limit = _USUAL[self.kind]
-        return alpha if self.alpha is None else self.alpha, limit if self.limit is None else self.limit
+        numbers = alpha if self.alpha is None else self.alpha, limit if self.limit is None else self.limit
+        return gating.Activation(self.kind == "gpt-oss", False, *map(float, numbers))
 
     def __call__(self, z: Tensor) -> Tensor:
-        (alpha, limit), halves = self._numbers, self.kind == "swiglu"
-        gate, up = z.tensor_split(2, -1) if halves else (z[..., ::2], z[..., 1::2])
-        if limit < math.inf:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return (F.silu(gate) if alpha == 1 else gate * torch.sigmoid(alpha * gate)) * (up if halves else up + 1)
+        is_plain = type(z) is Tensor and z.shape[-1] % 2 == 0 and not (z.requires_grad and torch.is_grad_enabled())
+        return (gating.gate if z.is_cuda and is_plain else gating.reference.gate)(z, self._activation)

@@ -202,7 +202,7 @@ class TrellisFormat(WeightFormat):
     ) -> Callable[[Tensor], Tensor] | None:
         if type(gate) is not Gate or not self.spec.is_tuned_bytesum:
             return None
-        return lambda x: self._experts(x, tensors, bias, rows, (gate.kind, *gate._numbers))
+        return lambda x: self._experts(x, tensors, bias, rows, (gate.kind, *gate._activation[2:]))
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
         if tensors["SU"].dim() == 2:

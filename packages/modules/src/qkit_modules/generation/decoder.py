@@ -13,19 +13,23 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from .. import _compat
+from .._runtime.checks import check_choice, check_int
 from .._runtime.warning import warn_slow_again
 from ..decoding import Replayed, Transformer, natively, ops
+from ..decoding.balance import CACHE_BITS, with_packed_cache
+from ..decoding.mixers import attention_of
 from ..decoding.native import PROMPT_ROWS, NativeTransformer
 from .families.base import family_of, is_composite
 from .handover import read_prompt
-from .static import CACHE_NAMES, StaticModel, steady_length, takes_static_cache
+from .static import CACHE_NAMES, StaticModel, context_length, steady_length, takes_static_cache
 
 # Tokens in one pass, which bounds the memory of a long prompt. Only the GPU's fused attention needs no mask for them.
-_PREFILL_ROWS, _MASKED_ROWS = 8192, 1024
+_PREFILL_ROWS, _MASKED_ROWS = 4096, 1024
 _CAPACITY_STEP = 256  # so that similar lengths share a cache and its graph
 # Python takes longer to launch a prompt of this many rows than a GPU to run it. So it is padded to a multiple of that
 # many tokens, and a length that comes again gets a graph.
 SHORT_ROWS, SHORT_STEP = 512, 32
+_LONGEST_REACH = 16384  # positions, over which a packed cache takes the keys' mean
 _IMPLIED = "position_ids", *CACHE_NAMES  # what transformers makes for a loop, unless given. Ours makes its own
 _OWN_LOOP = "assistant_model", "custom_generate", "synced_gpus", "token_healing", *_IMPLIED
 
@@ -92,6 +96,28 @@ def _padding(mask: Tensor | None, tokens: Tensor) -> Tensor:
     return (~mask).sum(1)
 
 
+def check_cache_bits(bits: int) -> None:
+    check_choice("cache_bits", check_int("cache_bits", bits, 0), CACHE_BITS)
+
+
+@torch.no_grad()
+def _engine_of(model: Any, exact: bool, bits: int) -> Transformer | StaticModel:
+    name, engine = type(model).__name__, family.transformer() if (family := family_of(model)) else None
+    if bits < 16 and not (engine and any(attention_of(block.attention) for block in engine.blocks)):
+        lack = "keeps no keys and values" if engine else "has no fused blocks to read them"
+        raise ValueError(f"cache_bits must be 16 for {name}, which {lack}, got {bits}")
+    if engine is None:
+        if not (model.device.type == "cuda" and takes_static_cache(model)):
+            raise _DeclinedError(f"{name} has no static cache")
+        return StaticModel(model)
+    engine = engine if exact else natively(engine)
+    if bits == 16:
+        return engine
+    known, opening = model.get_input_embeddings().weight.shape[0], model.generation_config.bos_token_id
+    reach = int(min(context_length(model.config) // 2, steady_length(model.config), _LONGEST_REACH))
+    return with_packed_cache(engine, bits, known, opening if opening is not None and opening < known else None, reach)
+
+
 def likeliest(scores: Tensor) -> Tensor:
     """Each row's. On a CPU torch would wake its threads for this, and wait for any that has lost its core."""
     return torch.from_numpy(scores.float().numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
@@ -116,13 +142,15 @@ class Decoder:
         model: A causal language model, packed or dense, or a PEFT model round one.
         exact: On a CPU, compute as the model's own forward pass does. That is several times slower than the blocks
             in C++, whose trellis layers round their operands.
+        cache_bits: 8 or 4 packs the keys and values, in a model that has fused blocks. 16 keeps the model's dtype.
     """
 
-    def __init__(self, model: Any, *, exact: bool = False) -> None:
+    def __init__(self, model: Any, *, exact: bool = False, cache_bits: int = 16) -> None:
         if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
             raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
+        check_cache_bits(cache_bits)
         self.model: Any = model
-        self.exact = exact
+        self.exact, self._cache_bits = exact, cache_bits
         self._lock = threading.Lock()
         self._seen: list[Any] = []
         self._engine: Any = None
@@ -141,12 +169,7 @@ class Decoder:
                 self._seen, self._engine, self._kept = [], None, None
                 if any(type(p) is not nn.Parameter or p.device != model.device for p in model.parameters()):
                     raise _DeclinedError("its weights are not plain tensors on one device")
-                if not (family := family_of(model)) and not (on_gpu and takes_static_cache(model)):
-                    raise _DeclinedError(f"{type(model).__name__} has no static cache")
-                with torch.no_grad():
-                    self._engine = family.transformer() if family else StaticModel(model)
-                if isinstance(self._engine, Transformer) and not self.exact:
-                    self._engine = natively(self._engine)
+                self._engine = _engine_of(model, self.exact, self._cache_bits)
                 self._seen = _fingerprint(model)
             yield model
 
@@ -154,14 +177,15 @@ class Decoder:
         """Takes and returns what `model.generate` does.
 
         Greedy search and sampling, with or without padding on the left, run here. Anything else, such as beams, goes
-        to `model.generate`, with a warning on a GPU.
+        to `model.generate`, with a warning on a GPU or if the cache was to be packed.
         """
         try:
             with self._running() as model:
                 return self._generate(model, inputs, dict(options))
         except _DeclinedError as reason:
-            if self.model.device.type == "cuda":
-                warn_slow_again(f"generating with transformers' own loop, since {reason}", stacklevel=3)
+            if self.model.device.type == "cuda" or self._cache_bits < 16:
+                cache = " and its unpacked cache" * (self._cache_bits < 16)
+                warn_slow_again(f"generating with transformers' own loop{cache}, since {reason}", stacklevel=3)
         return self.model.generate(inputs, **options)
 
     def _generate(self, model: Any, inputs: Tensor | None, options: dict[str, Any]) -> Tensor:
@@ -277,6 +301,10 @@ class Decoder:
 
 def fused_engine(decoder: Decoder) -> Transformer | None:
     """Its fused blocks, if it has any, for a caller that runs them on a cache of its own."""
-    with contextlib.suppress(_DeclinedError), decoder._running():
-        return decoder._engine if isinstance(decoder._engine, Transformer) else None
-    return None
+    try:
+        with decoder._running():
+            return decoder._engine if isinstance(decoder._engine, Transformer) else None
+    except _DeclinedError as reason:
+        if decoder._cache_bits < 16:
+            raise ValueError(f"cache_bits must be 16 for this model, since {reason}") from None
+        return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..decoding import Attention, Transformer, reference
+from ..decoding import Attention, Transformer, reference, storage
 from ..decoding.mixers import DeltaNet, LatentAttention, NormedAcross
 from ..decoding.parts import Cache
 from .static import CACHE_NAMES
@@ -20,8 +20,7 @@ def _first(held: Any) -> Tensor:
 
 def _moved(keys: Tensor, attention: Attention, angles: Tensor, lag: Tensor) -> Tensor:
     """As if each row's keys had been `lag` positions later."""
-    rotated = attention.width if attention.rotated is None else attention.rotated
-    cos, sin = angles[lag.abs(), None, None].narrow(-1, attention.table, rotated).tensor_split(2, -1)
+    cos, sin = angles[lag.abs(), None, None].narrow(-1, attention.table, attention.turning).tensor_split(2, -1)
     scale = cos.hypot(sin)  # the keys have it already
     return reference.turned(
         keys, torch.cat([cos / scale, sin * lag.sign().view(-1, 1, 1, 1) / scale], -1), attention.paired
@@ -39,9 +38,10 @@ def _take_states(engine: Transformer, theirs: Any, cache: Cache, length: int, la
             states[:, :length] = torch.cat([layer.keys, ends], -1)[:, 0]
         elif mixer.shares is None:
             # A picture may take fewer positions than places. Only distances count, so the keys move up by that lag.
-            kept = slice(length - layer.keys.shape[2], length)  # a sliding layer has only the last
-            assert layer.keys.shape[2] >= min(length, mixer.window - 1)
-            states[0, :, :, kept], states[1, :, :, kept] = _moved(layer.keys, mixer, cache.angles, lag), layer.values
+            kept = min(layer.keys.shape[2], states.shape[3])  # a sliding layer has only the last
+            assert kept >= min(length, mixer.window - 1)
+            keys, values = (each[:, :, each.shape[2] - kept :] for each in (layer.keys, layer.values))
+            storage.write(states, mixer, length - kept, cache.padding, _moved(keys, mixer, cache.angles, lag), values)
     cache.filled.fill_(length)
 
 

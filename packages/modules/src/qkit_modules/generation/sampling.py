@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from ..hf.text import has_chat_template, well_formed
 from .decoder import Decoder
+from .static import context_length
 from .streaming import Detokenizer, Streamer
 
 COLDEST = 1e-5  # below this temperature logits overflow, and sampling is greedy anyway
@@ -64,6 +65,7 @@ def reply(
     streamed: bool = False,
     inputs: Mapping[str, Any] | None = None,
     show: Callable[[str], None] | None = None,
+    cache_bits: int = 16,
 ) -> str:
     """The model's answer, through its chat template if it has one. Temperature 0 takes the likeliest tokens,
     whatever penalties, beams or banned words the model's settings have.
@@ -84,7 +86,7 @@ def reply(
         settings, options = GenerationConfig(**{key: getattr(settings, key) for key in _ENDINGS}), {"do_sample": False}
     streamer = Streamer(tokenizer, show) if show and (settings.num_beams or 1) == 1 else None  # beams change their past
     with with_settings(model, settings):
-        output = (model if streamed else Decoder(model)).generate(
+        output = (model if streamed else Decoder(model, cache_bits=cache_bits)).generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
             max_new_tokens=min(max_new_tokens, limit - length),
@@ -99,10 +101,3 @@ def reply(
     if show and not streamer:
         show(text)
     return text
-
-
-def context_length(config: Any) -> int:
-    """The most tokens that the model takes, or a million if its config names no limit."""
-    text = config.get_text_config(decoder=True)
-    stated = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
-    return next((limit for limit in stated if isinstance(limit, int) and limit > 1), 1 << 20)

@@ -34,6 +34,13 @@ def takes_static_cache(model: Any) -> bool:
     )
 
 
+def context_length(config: Any) -> int:
+    """The most tokens that the model takes, or a million if its config names no limit."""
+    text = config.get_text_config(decoder=True)
+    stated = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    return next((limit for limit in stated if isinstance(limit, int) and limit > 1), 1 << 20)
+
+
 def steady_length(config: Any) -> float:
     """Up to how many tokens the rotary table stays the same.
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..checkpoints.loading import default_dtype, dense_config, open_model
 from ..generation import samples
-from ..generation.sampling import context_length
+from ..generation.static import context_length
 from ..hf.classes import built
 from ..hf.experts import is_experts
 from ..hf.folder import checked_device, is_quantized, read_config, settings_folder

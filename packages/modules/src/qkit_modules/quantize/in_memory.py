@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..generation.sampling import check_tokens, context_length
+from ..generation.sampling import check_tokens
+from ..generation.static import context_length
 from ..hf.folder import is_quantized, read_tokenizer, settings_folder
 from ..hf.swap import own_config, swap_in
 from .calibration import tokens as tokens_from

@@ -17,7 +17,8 @@ from ..checkpoints.loading import default_dtype, load_model, open_model
 from ..checkpoints.names import KEYS
 from ..evaluation.perplexity import Evaluation, evaluate
 from ..formats import WeightFormat, format_named
-from ..generation.sampling import context_length, reply
+from ..generation.sampling import reply
+from ..generation.static import context_length
 from ..hf.folder import (
     checked_device,
     read_config,

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..generation.decoder import Decoder, fused_engine
-from ..generation.sampling import context_length, with_settings
-from ..generation.static import steady_length
+from ..generation.sampling import with_settings
+from ..generation.static import context_length, steady_length
 from .sampling import Sampler, Sampling, choose, log_probabilities
 from .slots import Slots
 
@@ -96,14 +96,21 @@ class Scheduler:
         slots: How many answers may run at once.
         context: The most tokens that a prompt and its answer have together.
         queue: How many more answers may wait.
+        cache_bits: As for `Decoder`.
     """
 
-    def __init__(self, model: Any, ends: set[int], slots: int, context: int | None = None, queue: int = 0) -> None:
-        self.model, self.ends, self.decoder, self.queue = model, ends, Decoder(model), queue
+    def __init__(
+        self, model: Any, ends: set[int], slots: int, context: int | None = None, queue: int = 0, cache_bits: int = 16
+    ) -> None:
+        self.model, self.ends, self.decoder, self.queue = model, ends, Decoder(model, cache_bits=cache_bits), queue
         most, steady = context_length(model.config), steady_length(model.config)
         if context is not None and not 2 <= context <= most:
             raise ValueError(f"context must be from 2 to the model's {most} tokens, got {context}")
         self.context = context or int(min(USUAL_CONTEXT, most, steady or most))
+        if cache_bits < 16 and self.context > steady:
+            raise ValueError(
+                f"with a packed cache, context must be at most this model's {steady} tokens, got {context}"
+            )
         engine = fused_engine(self.decoder) if self.context <= steady else None
         self.slots = Slots(model, engine, slots, self.context) if engine else None
         self.width = slots if engine else 1

@@ -7,18 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..decoding import Replayed, Transformer
+from ..decoding import Replayed, Transformer, storage
+from ..decoding.mixers import attention_of
 from ..decoding.parts import Cache
 from ..generation.decoder import SHORT_ROWS, SHORT_STEP, prefill
 from ..generation.handover import read_prompt
 
 
-def _part(states: Tensor, slot: int, length: int | None = None) -> Tensor:
-    """A slot's first places, in any of the layouts of `Cache.states`."""
-    own = slice(slot, slot + 1)
-    return (
-        states[:, own, :, :length] if states.dim() == 5 else states[own, :length] if states.dim() == 3 else states[own]
-    )
+def _own(states: Tensor, slot: int) -> Tensor:
+    """A slot's part, in any of the layouts of `Cache.states`."""
+    return states.narrow(int(states.dim() == 5), slot, 1)
+
+
+def _first_places(states: Tensor, slot: int, length: int) -> list[Tensor]:
+    own = _own(states, slot)
+    return [own] if own.dim() == 2 else [plane[..., :length, :] for plane in storage.planes(own)]
 
 
 def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -34,6 +37,9 @@ class Slots:
         self.is_recurrent = any(states.dim() == 2 for states in self.cache.states)  # such a state cannot be cut back
         self.free = list(range(count))  # from the one that has been idle longest
         self.filled, self.tokens = [0] * count, [list[int]() for _ in range(count)]
+        self.reached = [0] * count  # the most places that each has written since it was empty
+        mixers = [attention_of(block.attention) for block in engine.blocks]
+        self.rings = {(a.window, own.shape[3]) for a, own in zip(mixers, self.cache.states, strict=True) if a}
         self.steps: dict[int, tuple[Cache, Replayed]] = {}
         self.following: tuple[list[int], list[int]] | None = None
         self.prompts: dict[int, Replayed] = {}  # by their padded length
@@ -47,9 +53,10 @@ class Slots:
         return self.cache._replace(slots=rows, filled=places, padding=padding, arrivals=arrivals)
 
     def _reusable(self, slot: int, prompt: Sequence[int]) -> int:
-        """The prompt's last token must run, for its logits."""
+        """The prompt's last token must run, for its logits. A sliding window may have moved past those before it."""
         shared = min(_shared_length(self.tokens[slot], prompt), self.filled[slot], len(prompt) - 1)
-        return 0 if self.is_recurrent and shared < self.filled[slot] else shared
+        is_gone = any(max(shared - window + 1, 0) < self.reached[slot] - places for window, places in self.rings)
+        return 0 if is_gone or (self.is_recurrent and shared < self.filled[slot]) else shared
 
     def start(self, tokens: list[int], media: Mapping[str, Tensor]) -> tuple[int, int, Tensor]:
         """Reads a prompt into a slot. Returns the slot, how many tokens were there already, and the logits.
@@ -62,15 +69,18 @@ class Slots:
         # A prompt that shares only a little with another conversation takes a copy, so that the other can go on.
         slot = source if source in self.free and 2 * kept > self.filled[source] else self.free[0]
         self.tokens[slot], self.filled[slot] = [], 0
+        self.reached[slot] = max(self.reached[source] if kept else 0, len(tokens))
         if kept and slot != source:
             for states in self.cache.states:
-                _part(states, slot, kept).copy_(_part(states, source, kept))
+                for to, given in zip(*(_first_places(states, each, kept) for each in (slot, source)), strict=True):
+                    to.copy_(given)
         new, cache = torch.tensor([tokens[kept:]], device=self.model.device), self._rows([slot], [kept])
         if media:
-            own = cache._replace(states=[_part(states, slot) for states in cache.states])
+            own = cache._replace(states=[_own(states, slot) for states in cache.states])
             logits = read_prompt(self.model, self.engine, new, {**media, "attention_mask": torch.ones_like(new)}, own)
         elif self.has_graphs and len(new[0]) <= SHORT_ROWS and len(tokens) + SHORT_STEP <= self.capacity:
             logits = self._short(new, cache)
+            self.reached[slot] = max(self.reached[slot], len(tokens) + SHORT_STEP - 1)
         else:
             logits = prefill(self.engine, new, cache)
         self.free.remove(slot)
@@ -104,6 +114,7 @@ class Slots:
         self.following = rows, [count + 1 for count in filled]
         for slot in slots:
             self.filled[slot] += 1
+            self.reached[slot] = max(self.reached[slot], self.filled[slot])
         return step((F.pad(tokens, (0, extra)) if extra else tokens)[:, None])[: len(slots)]
 
     def release(self, slot: int, is_sound: bool = True) -> None:

@@ -32,7 +32,7 @@ class Kernel:
     """One build of a kernel.
 
     Attributes:
-        files: The `.cu` files of the package's `_gpu/cuda`, in order. The entry point is named after the last.
+        files: The `.cu` files in the package's `folder`, in order. The entry point is named after the last.
         shared_bytes: Its dynamic shared memory.
         pdl: It may start early, and then waits for the kernel before it by `griddepcontrol.wait`.
         cluster: How many blocks along the grid's second axis share their memory.
@@ -45,6 +45,7 @@ class Kernel:
     pdl: bool = False
     needs_hopper: bool = False
     cluster: int = 1
+    folder: str = "_gpu/cuda"
 
     @property
     def name(self) -> str:
@@ -58,7 +59,7 @@ class Kernel:
         return hash((self.files, *self.defines.items()))
 
     def source(self) -> str:
-        paths = "_runtime/prelude", *(f"_gpu/cuda/{name}" for name in self.files)
+        paths = "_runtime/prelude", *(f"{self.folder}/{name}" for name in self.files)
         prelude, *texts = ((resources.files(PACKAGE) / f"{path}.cu").read_text("utf-8") for path in paths)
         return "".join([prelude, *(f"#define {name} {value}\n" for name, value in self.defines.items()), *texts])
 

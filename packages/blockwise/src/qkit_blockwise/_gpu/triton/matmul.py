@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._coded import Coded
 from ..._runtime.triton_launch import power_of_two
-from ..cuda.matmul import count_tiles
+from ..cuda.few_rows import count_tiles
 from .codes import PTX, block_layout, decode_runs, launch, narrow
 
 

@@ -13,6 +13,7 @@ from ..._formats import (
     ceil_div,
 )
 from ..._runtime import cards
+from ..._runtime.experts import as_int32
 from ..._runtime.triton_launch import launch
 from .decode import decode_words
 from .numbers import INTERPRETED, narrow, next_plane, widen
@@ -152,15 +153,6 @@ def planes_kernel(x, out, k, PLANES: tl.constexpr, STEP: tl.constexpr):
         tl.store(out + (row * PLANES + i) * k + column, narrow(plane, tl.bfloat16), mask=column < k)
 
 
-_PLANES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-
-
-def as_int32(indices: Tensor | None) -> Tensor | None:
-    if indices is not None and indices.dtype == torch.int64:
-        indices = indices.clamp(-1, 2**31 - 1)  # what is out of range must not wrap back into it
-    return None if indices is None else indices.int().contiguous()
-
-
 def _tiling(rows: int, experts: int, grouped: bool) -> tuple[int, int, int]:
     """Rows in a tile, the most tiles, and the experts padded to a power of two that has room for one more."""
     step = 32 if rows <= 32 * experts else 64 if rows <= 64 * experts else 128  # Triton 3.6 got 16 wrong on Hopper
@@ -169,10 +161,8 @@ def _tiling(rows: int, experts: int, grouped: bool) -> tuple[int, int, int]:
 
 
 def as_planes(x: Tensor) -> Tensor:
-    """bfloat16 [tokens, planes, K], which adds up to x."""
-    if x.dtype == torch.bfloat16:
-        return x[:, None]
-    (tokens, k), planes = x.shape, _PLANES[x.dtype]
+    """bfloat16 [tokens, 3, K], which adds up to float32 x."""
+    (tokens, k), planes = x.shape, 3
     out = x.new_empty(tokens, planes, k, dtype=torch.bfloat16)
     launch(planes_kernel, tokens * ceil_div(k, 1024), x, out, k, planes, 1024)
     return out

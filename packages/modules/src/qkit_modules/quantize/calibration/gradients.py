@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...hf.experts import activation_of, biases, dense_stack, is_experts, routed_inputs, stack_names
 from ...hf.structure import dense_weight
+from .hessians import as_rows, outer_sum
 from .lockstep import diverted
 
 _FULL_OUTPUTS = 2048
@@ -88,8 +89,8 @@ def output_sensitivities(model: Any, layers: list[Any], windows: Tensor, seed: i
     sums: dict[Any, Tensor] = {}
 
     def add(layer: Any, _: Any, gradient: Tensor) -> None:
-        rows, (outputs, inputs) = gradient.reshape(-1, gradient.shape[-1]).float(), dense_weight(layer).shape
-        product = rows.square().sum(0) if outputs > max(2 * inputs, _FULL_OUTPUTS) else rows.T @ rows
+        rows, (outputs, inputs) = as_rows(gradient), dense_weight(layer).shape
+        product = rows.float().square().sum(0) if outputs > max(2 * inputs, _FULL_OUTPUTS) else outer_sum(rows, rows)
         sums[layer] = sums[layer].add_(product) if layer in sums else product
 
     _backward_passes(model, layers, add, windows.split(1), seed, step)

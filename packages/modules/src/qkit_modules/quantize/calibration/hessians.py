@@ -14,10 +14,22 @@ _PRIOR_TOKENS = 0.25
 _DRIFT_TOKENS, _DRIFT_DAMPING = 4, 0.01
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """A GPU's tensor cores multiply bfloat16 exactly and sum in float32, which is many times as fast."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.is_cuda and rows.dtype == torch.bfloat16 else rows.float()
+
+
+def outer_sum(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀ b in float32, for results of `as_rows`."""
+    return a.T @ b if a.dtype == torch.float32 else torch.mm(a.T, b, out_dtype=torch.float32)
+
+
 def _add_lower_triangle(total: Tensor, rows: Tensor) -> Tensor:
-    for start in range(0, len(total), _PANEL):
-        end = start + _PANEL
-        total[start:end, :end] += rows[:, start:end].T @ rows[:, :end]
+    panel = _PANEL if rows.dtype == torch.float32 else 8 * _PANEL
+    for start in range(0, len(total), panel):
+        end = start + panel
+        total[start:end, :end] += outer_sum(rows[:, start:end], rows[:, :end])
     return total
 
 
@@ -33,8 +45,8 @@ class LinearHessians:
     def _lower_triangle(self, x: Tensor) -> Tensor:
         # Query, key and value, or gate and up, read the same tensor one after another.
         if self.last is None or self.last[0] is not x or self.last[1] != x._version:
-            rows = x.reshape(-1, x.shape[-1]).float()
-            self.last = x, x._version, _add_lower_triangle(rows.new_zeros(x.shape[-1], x.shape[-1]), rows)
+            zeros = x.new_zeros(x.shape[-1], x.shape[-1], dtype=torch.float32)
+            self.last = x, x._version, _add_lower_triangle(zeros, as_rows(x))
         return self.last[2]
 
     def add(self, layer: nn.Module, args: tuple[Tensor]) -> None:
@@ -56,10 +68,10 @@ class Drift:
         self.tokens = 0
 
     def add(self, x: Tensor, original: Tensor) -> None:
-        rows = x.reshape(-1, x.shape[-1]).float()
-        self.sums = self.sums or [rows.new_zeros(x.shape[-1], x.shape[-1]) for _ in range(2)]
+        rows = as_rows(x)
+        self.sums = self.sums or [rows.new_zeros(x.shape[-1], x.shape[-1], dtype=torch.float32) for _ in range(2)]
         _add_lower_triangle(self.sums[0], rows)
-        self.sums[1].addmm_(rows.T, original.reshape(rows.shape) - rows)
+        self.sums[1] += outer_sum(rows, original.reshape(rows.shape).to(rows.dtype) - rows)
         self.tokens += len(rows)
 
     def take(self) -> tuple[Tensor | None, Tensor | None]:

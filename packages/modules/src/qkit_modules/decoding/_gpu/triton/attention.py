@@ -1,4 +1,4 @@
-"""Attention over the static cache. Every size that a call can change is a run-time value, so none compiles anew.
+"""Attention over a dense cache. Every size that a call can change is a run-time value, so none compiles anew.
 
 Scores are in units of log 2. D is a head's width, and W that rounded up to a power of two. A token's input is ROW
 heads long, with its keys from head K_AT and its values from V_AT. R features turn, by a row of TURNS angles.
@@ -44,7 +44,7 @@ def rotated_heads(
 
 
 @triton.jit
-def _values(at, live, eps, D: tl.constexpr, NORMS: tl.constexpr):
+def normed_values(at, live, eps, D: tl.constexpr, NORMS: tl.constexpr):
     v = tl.load(at, mask=live, other=0.0)
     if NORMS:
         wide = v.to(tl.float32)
@@ -53,7 +53,7 @@ def _values(at, live, eps, D: tl.constexpr, NORMS: tl.constexpr):
 
 
 @triton.jit
-def _store_result(out, result, queries, live, D: tl.constexpr, GATED: tl.constexpr):
+def store_result(out, result, queries, live, D: tl.constexpr, GATED: tl.constexpr):
     if GATED:
         result *= tl.sigmoid(tl.load(queries + D, mask=live, other=0.0).to(tl.float32))
     tl.store(out, result, mask=live)
@@ -65,10 +65,19 @@ def _first_place(slots, row, kv_head, capacity, KV_HEADS: tl.constexpr):
 
 
 @triton.jit
-def _attend_tile(q, keys, values, slot, end, visible, scale, row_max, row_sum, sums, D: tl.constexpr, W: tl.constexpr):
+def places_of(first, places, TILE: tl.constexpr, WRAPS: tl.constexpr):
+    """Of TILE positions from `first` on, in a ring of that many places. It WRAPS only if there is a window."""
+    place = (first % places if WRAPS else first) + tl.arange(0, TILE)
+    return tl.where(place < places, place, place - places) if WRAPS else place
+
+
+@triton.jit
+def _attend_tile(
+    q, keys, values, place, is_there, visible, scale, row_max, row_sum, sums, D: tl.constexpr, W: tl.constexpr
+):
     """One tile of the running softmax."""
     d = tl.arange(0, W)[None, :]
-    at, live = slot[:, None] * D + d, (slot[:, None] < end) & (d < D)
+    at, live = place[:, None] * D + d, is_there[:, None] & (d < D)
     k, v = tl.load(keys + at, mask=live, other=0.0), tl.load(values + at, mask=live, other=0.0)
     scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -float("inf"))
     new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -91,11 +100,11 @@ def store_kernel(
     heads = qkv + ((sequence * tokens + token) * ROW + owner % KV_HEADS) * D
     turn = angles + tl.maximum(slot - tl.load(padding + sequence), 0) * TURNS
     at, live = (
-        (_first_place(slots, sequence, owner % KV_HEADS, capacity, KV_HEADS) + slot) * D + d,
+        (_first_place(slots, sequence, owner % KV_HEADS, capacity, KV_HEADS) + slot % capacity) * D + d,
         (token < tokens) & (d < D),
     )
     tl.store(keys + at, rotated_heads(heads + K_AT * D, live, k_norm, turn, eps, D, W, R, PAIRED), mask=live)
-    tl.store(values + at, _values(heads + V_AT * D + d, live, eps, D, NORMS), mask=live)
+    tl.store(values + at, normed_values(heads + V_AT * D + d, live, eps, D, NORMS), mask=live)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "window"])
@@ -103,7 +112,8 @@ def prefill_kernel(
     qkv, out, keys, values, angles, slots, filled, padding, sinks, q_norm, eps, scale, tokens, capacity, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROW: tl.constexpr,
     K_AT: tl.constexpr, V_AT: tl.constexpr, R: tl.constexpr, TURNS: tl.constexpr, PAIRED: tl.constexpr,
-    GATED: tl.constexpr, NORMS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, NORMS: tl.constexpr, WRAPS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes ROWS tokens of one head, after `store_kernel`. The last tokens see most, so they go first."""
     sequence, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
@@ -122,13 +132,13 @@ def prefill_kernel(
     sums, end = tl.zeros([ROWS, W], tl.float32), before + tl.minimum(first + ROWS, tokens)
     oldest = tl.minimum(tl.maximum(start, position - window + 1), position)  # padding sees only itself
     for tile in range(tl.minimum(tl.maximum(start, before + first - window + 1), before + first), end, TILE):
-        slot = tile + tl.arange(0, TILE)
+        slot, at = tile + tl.arange(0, TILE), places_of(tile, capacity, TILE, WRAPS)
         visible = (slot[None, :] >= oldest) & (slot[None, :] <= position)
         row_max, row_sum, sums = _attend_tile(
-            q, keys + base, values + base, slot, end, visible, scale, row_max, row_sum, sums, D, W
+            q, keys + base, values + base, at, slot < end, visible, scale, row_max, row_sum, sums, D, W
         )
     place = out + ((sequence * tokens + token) * HEADS + head) * D + d
-    _store_result(place, sums / row_sum[:, None], heads + d, live, D, GATED)
+    store_result(place, sums / row_sum[:, None], heads + d, live, D, GATED)
 
 
 @triton.jit(do_not_specialize=["capacity", "window"])
@@ -137,8 +147,8 @@ def decode_kernel(
     eps, scale, capacity, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, W: tl.constexpr, ROW: tl.constexpr,
     K_AT: tl.constexpr, V_AT: tl.constexpr, R: tl.constexpr, TURNS: tl.constexpr, PAIRED: tl.constexpr,
-    GATED: tl.constexpr, NORMS: tl.constexpr, STORES: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
-    SPLITS: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, NORMS: tl.constexpr, WRAPS: tl.constexpr, STORES: tl.constexpr, MEMBERS: tl.constexpr,
+    TILE: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One new token a sequence, in one launch. A program takes the queries of one key head over one span of the past.
 
@@ -165,7 +175,7 @@ def decode_kernel(
         q = rotated_heads(queries + member[:, None] * STRIDE, live, q_norm, turn, eps, D, W, R, PAIRED)
         if STORES:
             k = rotated_heads(row + (K_AT + kv_head) * D, d < D, k_norm, turn, eps, D, W, R, PAIRED)
-            v = _values(row + (V_AT + kv_head) * D + d, d < D, eps, D, NORMS)
+            v = normed_values(row + (V_AT + kv_head) * D + d, d < D, eps, D, NORMS)
             score = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
         else:  # the first stored key outweighs it altogether
             v, score = tl.zeros([1, W], tl.float32), tl.full([ROWS], LOWEST, tl.float32)
@@ -178,19 +188,18 @@ def decode_kernel(
 
         end = tl.minimum(oldest + (split + 1) * span, stored)
         for tile in range(oldest + split * span, end, TILE):
-            slot = tile + tl.arange(0, TILE)
-            visible = slot[None, :] < end
+            is_there, at = tile + tl.arange(0, TILE) < end, places_of(tile, capacity, TILE, WRAPS)
             row_max, row_sum, sums = _attend_tile(
-                q, keys + base, values + base, slot, end, visible, scale, row_max, row_sum, sums, D, W
+                q, keys + base, values + base, at, is_there, is_there[None, :], scale, row_max, row_sum, sums, D, W
             )
         if STORES:  # noqa: SIM102 (the first is decided as the kernel is compiled)
             if split == 0:
-                tl.store(keys + base + position * D + d, k, mask=d < D)
-                tl.store(values + base + position * D + d, v, mask=d < D)
+                tl.store(keys + base + position % capacity * D + d, k, mask=d < D)
+                tl.store(values + base + position % capacity * D + d, v, mask=d < D)
 
         if spans == 1:
             place = out + (owner * GROUP + member[:, None]) * D + d
-            _store_result(place, sums / row_sum[:, None], queries + member[:, None] * STRIDE + d, live, D, GATED)
+            store_result(place, sums / row_sum[:, None], queries + member[:, None] * STRIDE + d, live, D, GATED)
         else:
             all_spans = partial + owner * tl.num_programs(1) * MEMBERS * (W + 4)
             mine = all_spans + (split * MEMBERS + member) * (W + 4)
@@ -216,7 +225,7 @@ def _add_spans(
     rescale = tl.exp2(row_max - tl.max(row_max, 0)[None, :])
     result = tl.sum(sums * rescale[:, :, None], 0) / tl.sum(row_sum * rescale, 0)[:, None]
     at, is_real = member[:, None] * D + d, (member[:, None] < GROUP) & (d < D)
-    _store_result(out + at, result, queries + member[:, None] * D + at, is_real, D, GATED)
+    store_result(out + at, result, queries + member[:, None] * D + at, is_real, D, GATED)
 
 
 # Keys in a tile, warps and stages, for 16-bit heads up to 128 wide. The prefill's tiles are of PREFILL_ROWS tokens.
@@ -238,7 +247,7 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
     heads, kv_heads, width, scale, window, sinks, q_norm, k_norm, eps = attention[:9]
     (batch, tokens, _), qkv, capacity = qkv.shape, qkv.contiguous(), states.shape[3]
     out, padded = qkv.new_empty(batch, tokens, heads * width), max(power_of_two(width), 16)
-    rotated, stores = width if attention.rotated is None else attention.rotated, attention.shares is None
+    rotated, stores = attention.turning, attention.shares is None
     cached = *states, cache.angles[:, attention.table :], cache.slots, cache.filled, cache.padding
     layout = heads, kv_heads, width, padded, qkv.shape[2] // width, *attention.places, rotated, cache.angles.shape[1]
     sizes = *layout, attention.paired, attention.gated, attention.norms_values
@@ -249,7 +258,7 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
             launch(store_kernel, grid, qkv, *cached, k_norm, eps, *numbers, *sizes, 16, num_stages=1)
         tile, options = _fitted(PREFILL, padded * qkv.itemsize)
         rows = PREFILL_ROWS if qkv.itemsize == 2 and padded <= 256 else 16
-        arguments = qkv, out, *cached, sinks, q_norm, eps, scale, *numbers, window, *sizes, rows, tile
+        arguments = qkv, out, *cached, sinks, q_norm, eps, scale, *numbers, window, *sizes, attention.slides, rows, tile
         launch(prefill_kernel, (batch * heads, -(-tokens // rows)), *arguments, **options)
         return out
     card, members = cards.card_of(qkv.device), power_of_two(heads // kv_heads)
@@ -259,8 +268,10 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
     if qkv.itemsize > 2 or members > 16 or splits > min(card.processors // (batch * kv_heads), most):
         tile, options = _fitted(DECODE, padded * qkv.itemsize)
         splits = max(min(PROGRAMS_PER_PROCESSOR * card.processors // (batch * kv_heads), most), 1)
+        if batch * kv_heads * splits <= card.processors and padded * qkv.itemsize <= 512:
+            options["num_stages"] = 3  # a lone program on a processor needs more loads in flight
     partial = qkv.new_empty(batch * kv_heads * splits, members, padded + 4, dtype=torch.float32)
     tensors = qkv, out, *cached, sinks, q_norm, k_norm, partial, cache.arrivals
-    arguments = *tensors, eps, scale, capacity, window, *sizes, stores, members, tile, most
+    arguments = *tensors, eps, scale, capacity, window, *sizes, attention.slides, stores, members, tile, most
     launch(decode_kernel, (batch * kv_heads, splits), *arguments, **options)
     return out

@@ -1,6 +1,6 @@
-// The MXFP4 matmul on Hopper, dense or per expert. It computes W · xᵀ: only wgmma's left operand may be in registers.
+// A matmul with 4-bit weights, dense or per expert. It computes W · xᵀ: only wgmma's left operand may be in registers.
 //
-// A team is a warpgroup. One team copies weights, scales and gathered rows of x into a ring of STAGES buffers, each
+// A team is four warps. One team copies weights, scales and gathered rows of x into a ring of STAGES buffers, each
 // STAGE_CHUNKS chunks deep. The others decode and multiply:
 //
 //                        chunks of a stage ─►
@@ -8,10 +8,12 @@
 //                    ▼   team 1   team 3   team 1   team 3      there are too few features for a tall tile
 //
 // Each warp of a team holds WARP_GROUPS groups, which share what the tensor cores read of x.
+//
+// A format defines `Arguments`, which adds its tensors to `Problem`; `Weights`, its share of a stage; a `Fetcher`,
+// which fills that share; and a `Reader`, which gives a thread's codes of one chunk, ready to `decode`. A stage of which
+// no chunk is `unusual` may be decoded by a shorter way. A format may have TABLE_BYTES of shared memory to itself.
 
-constexpr int CONSUMERS = 128 * FEATURE_TEAMS * DEPTH_TEAMS;
-
-extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) matmul(const __grid_constant__ Problem p) {
+extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) matmul(const __grid_constant__ Arguments p) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   if (threadIdx.x < STAGES) {
     barrier_init(address(&shared.full[threadIdx.x]), 128);
@@ -33,6 +35,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) matmul(const __
     asm volatile("cp.async.wait_all;" ::: "memory");
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    Reader::fill_table(p, table_address(shared), threadIdx.x);
     const u32 feature_team = team % FEATURE_TEAMS, depth = team / FEATURE_TEAMS % DEPTH_TEAMS;
     while (schedule.next(tile)) {
       // Each depth team starts at another warp, so that a tile of few groups still reaches all four schedulers.

@@ -1,4 +1,4 @@
-"""The norm and the gate, for formats whose own kernels do not fold them in."""
+"""The norm, for formats whose own kernels do not fold it in."""
 
 import torch
 import triton
@@ -22,17 +22,6 @@ def norm_kernel(x, residual, weight, out, total, alpha, eps, N: tl.constexpr, BL
     tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / N + eps) * scale, mask=i < N)
 
 
-@triton.jit
-def gate_kernel(x, out, N: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, PDL: tl.constexpr):
-    row = (tl.program_id(0) // tl.cdiv(N, BLOCK)).to(tl.int64)
-    i = tl.program_id(0) % tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    wait_for_earlier_kernels(PDL)
-    gate = tl.load(x + 2 * N * row + i, mask=i < N).to(tl.float32)
-    up = tl.load(x + 2 * N * row + N + i, mask=i < N).to(tl.float32)
-    inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate  # tanh, as a sigmoid
-    tl.store(out + N * row + i, gate * tl.sigmoid(inner) * up, mask=i < N)
-
-
 def add_norm(x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     x, n = x.contiguous(), x.shape[-1]
     out, total, block = torch.empty_like(x), x if residual is None else torch.empty_like(x), power_of_two(n)
@@ -40,9 +29,3 @@ def add_norm(x: Tensor, residual: Tensor | None, alpha: float, weight: Tensor, e
     warps = min(max(block // 512, 1), 16)
     launch(norm_kernel, x.numel() // n, *tensors, alpha, eps, n, block, num_warps=warps, num_stages=1)
     return out, total
-
-
-def gate(x: Tensor, gelu: bool = False) -> Tensor:
-    out = x.new_empty(*x.shape[:-1], n := x.shape[-1] // 2)
-    launch(gate_kernel, out.numel() // n * -(-n // 1024), x.contiguous(), out, n, 1024, gelu, num_stages=1)
-    return out

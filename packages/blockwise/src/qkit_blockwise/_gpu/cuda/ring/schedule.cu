@@ -1,20 +1,21 @@
 // The problem, and how it is cut into tiles: up to GROUPS groups of features by up to TOKENS rows of one expert.
 
 struct Problem {
-  const uint4 *x, *data, *scales;  // x is [tokens, PLANES, k] in bf16
+  const uint4* x;  // [tokens, PLANES, k] of NUMBER
   const int *counts, *gather;
   const BIAS* bias;
   const GATE* gate_weights;
   OUT* out;
-  i64 data_stride, scale_stride;  // per expert, in uint4
-  int tokens, rows, experts, n, k, top_k, scale_warp_bits;
+  int tokens, rows, experts, n, k, top_k;
   float alpha, limit;
+
+  DEVICE int chunks() const { return (k + 63) / 64; }
 };
 
 enum { PLAIN, HALVES, INTERLEAVED };  // ACTIVATION, by where an output's gate and up rows are
 
-// A group is 16 features, and a chunk 64 inputs: one warp's operand for four wgmma steps, in 512 bytes.
-constexpr int GROUPS = 4 * FEATURE_TEAMS * WARP_GROUPS;
+// A group is 16 features, and a chunk 64 inputs: one warp's operand for four steps of the tensor cores.
+constexpr int GROUPS = 4 * FEATURE_TEAMS * WARP_GROUPS, CONSUMERS = 128 * FEATURE_TEAMS * DEPTH_TEAMS;
 
 struct Tile {
   int expert, first_row, rows, first_group, groups;
@@ -23,11 +24,6 @@ struct Tile {
   DEVICE int group(const Problem& p, int slot) const {
     const int own = first_group + slot;
     return ACTIVATION == HALVES ? own % 2 * (p.n / 32) + own / 2 : own;
-  }
-
-  // A group's codes are four lines, which each run the whole length of K.
-  DEVICE const uint4* line(const Problem& p, int slot, int index) const {
-    return p.data + expert * p.data_stride + i64(4 * group(p, slot) + index) * 8 * ((p.k + 63) / 64);
   }
 
   // The row of x that a row of the tile reads, or -1 if `gather` points outside x.

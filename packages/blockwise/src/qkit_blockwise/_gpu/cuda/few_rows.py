@@ -1,4 +1,4 @@
-"""Plans and launches `matmul.cu`."""
+"""Plans and launches `few_rows.cu`."""
 
 import functools
 import struct
@@ -53,7 +53,7 @@ def _kernel(
     defines = {name.upper(): value for name, value in tiling._asdict().items()}
     defines |= {"BFLOAT": int(dtype == torch.bfloat16), "NESTED": int(nested), "GROUPED": int(counts is not None)}
     defines |= {"Count": _C_TYPES[counts], "Index": _C_TYPES[gather]}
-    return nvrtc.Kernel(("matmul",), defines, 32 * tiling.warps, 0, card.pdl)
+    return nvrtc.Kernel(("few_rows",), defines, 32 * tiling.warps, 0, card.pdl)
 
 
 def takes(x: Tensor, w: Coded) -> bool:

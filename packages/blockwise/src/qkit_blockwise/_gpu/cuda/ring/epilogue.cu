@@ -1,9 +1,9 @@
 // From a tile's float32 sums to the output: adds the teams that split K, then bias, activation and gate weights.
 //
-// A wgmma leaves a thread with scattered rows of two features, and the output wants runs of features. So the sums cross
+// The tensor cores leave a thread with scattered rows of two features, and the output wants runs of features. So the sums cross
 // shared memory, SLICE rows at a time, and each thread reads back the same four features of several rows.
 
-constexpr int TEAM_FEATURES = 64 * WARP_GROUPS, SLICE = TOKENS < 32 ? TOKENS : 32;
+constexpr int TEAM_FEATURES = 64 * WARP_GROUPS;
 constexpr int PITCH = TEAM_FEATURES + 4;  // so that the four lanes of a quad write to different banks
 
 struct Staging {  // one for each feature team

@@ -85,7 +85,7 @@ __device__ __forceinline__ Tile find_tile(const Arguments& a, int tile, int lane
   return {a.experts, 0, 0};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(const __grid_constant__ Arguments a) {
   __shared__ union {
     uint4 fill[256 * 8];
     u32 pairs[256][32];

@@ -1,6 +1,8 @@
-// Hopper's instructions, one function each. Addresses in shared memory are 32-bit offsets.
+// Instructions, one function each. Addresses in shared memory are 32-bit offsets.
 
 constexpr u32 WARP = 0xFFFFFFFF;
+
+DEVICE u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 // Unlike fminf and fmaxf, these keep a NaN.
 DEVICE float at_most(float v, float limit) {
@@ -17,17 +19,25 @@ DEVICE float sigmoid(float v) {
   return v;
 }
 
-// Pairs of bf16. Neither flushes subnormals.
+// Pairs of 16-bit numbers, by default bf16. None of these flushes subnormals.
+template <class T>
 DEVICE u32 multiply(u32 a, u32 b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (same_type<T, f16>)
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else
+#if __CUDA_ARCH__ >= 900
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+#endif
   return a;
 }
 DEVICE u32 infinity_to_nan(u32 a) {
   asm("fma.rn.bf16x2 %0, %0, %1, %0;" : "+r"(a) : "r"(0));
   return a;
 }
-DEVICE u32 max_halves(u32 a, u32 b) {
-  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+DEVICE u32 larger_halves(u32 a, u32 b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 DEVICE u32 twice(u32 a, int half) {
@@ -38,6 +48,18 @@ DEVICE u32 twice(u32 a, int half) {
   return a;
 }
 
+// Before Hopper a thread cannot block on a barrier. It naps between looks, which leaves the scheduler to the others.
+DEVICE void wait_for_phase(u32 barrier, u32 parity) {
+#if __CUDA_ARCH__ >= 900
+  barrier_wait(barrier, parity);
+#else
+  asm volatile(
+      "{.reg .pred p; AGAIN: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @p bra DONE; nanosleep.u32 20; bra "
+      "AGAIN; DONE:}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+#endif
+}
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -63,14 +85,30 @@ DEVICE void copy_once(u32 to, const uint4* from, bool wanted) {
       "l"(from), "r"(u32(wanted)), "l"(policy)
       : "memory");
 }
+// The same for a row that is read a little at a time, so that memory still gives whole lines.
+DEVICE void copy_line(u32 to, const uint4* from, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}" ::"r"(to),
+               "l"(from), "r"(u32(wanted))
+               : "memory");
+}
+// As `copy`, for four bytes.
+DEVICE void copy_word(u32 to, const float* from, bool wanted, bool real) {
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.u32 p, %2, 0; setp.eq.u32 q, %3, 0; @p cp.async.ca.shared.global [%0], [%1], 4, "
+      "q;}" ::"r"(to),
+      "l"(from), "r"(u32(wanted)), "r"(u32(real))
+      : "memory");
+}
 DEVICE void prefetch(const uint4* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
 }
 
 // The right operand of a wgmma: rows of 128 bytes from a 1024-byte boundary, with 16-byte piece i of row r at i ^ r % 8.
 DEVICE u64 describe(u32 address) { return u64(0x40000040) << 32 | 0x10000 | address >> 4; }
 
-// sums[64 × N] += left[64 × 16] · right[16 × N]. matmul.py writes one out for each N, since asm has no loops.
+// sums[64 × N] += left[64 × 16] · right[16 × N]. plans.py writes one out for each N, since asm has no loops.
 template <int N>
 DEVICE void wgmma(float (&sums)[N / 2], const u32 (&left)[4], u64 right);
 WGMMA_FOR_EACH_WIDTH

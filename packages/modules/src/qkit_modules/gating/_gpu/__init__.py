@@ -1,0 +1,1 @@
+"""The activation on a GPU."""

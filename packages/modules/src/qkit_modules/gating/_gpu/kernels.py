@@ -1,0 +1,3 @@
+"""The function of `reference`, on a GPU."""
+
+from .triton.gate import gate

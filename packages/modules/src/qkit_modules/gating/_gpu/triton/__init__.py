@@ -1,0 +1,1 @@
+"""Triton kernels, each beside its launcher and its choice of tiles."""
