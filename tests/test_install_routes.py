@@ -6,10 +6,12 @@ working tree, and the other routes take the last commit. The only index is an em
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import threading
+import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -95,7 +97,8 @@ def asked(build_tools, monkeypatch, tmp_path):
 
 def do_the_main_job(*formats, env=None):
     """Compresses a small random model, scores it against the original, and generates. Returns each stderr."""
-    save = "import sys; sys.path.append(sys.argv[1]); import tiny; tiny.save_tiny('llama', 'dense'); print(tiny.TEXT)"
+    save = "import sys; sys.path.append(sys.argv[1]); import tiny; "
+    save += "tiny.save_tiny('llama', 'dense', template=tiny.TEMPLATE); print(tiny.TEXT)"
     Path("text").write_text(run(sys.executable, "-c", save, ROOT / "packages/modules/tests").stdout, "utf-8")
     said = {}
     for name in formats:
@@ -110,6 +113,24 @@ def do_the_main_job(*formats, env=None):
         assert done["generate"].stdout.strip()
         said |= {(name, verb): each.stderr for verb, each in done.items()}
     return said
+
+
+def chat_and_serve(folder):
+    """Both give the same greedy answer."""
+    said = run(QKIT, "chat", folder, "--device=cpu", "--max-new-tokens=1", "--temperature=0", input="hello\n").stdout
+    with subprocess.Popen(
+        [QKIT, "serve", folder, "--device=cpu", "--port=0"], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+/v1", line)))
+            asked = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 1, "temperature": 0}
+            with urllib.request.urlopen(f"{url}/chat/completions", json.dumps(asked).encode(), timeout=60) as answer:
+                served = json.load(answer)
+        finally:
+            server.terminate()
+    assert served["usage"]["completion_tokens"] == 1
+    content = served["choices"][0]["message"]["content"]
+    assert said == f"{content}\n" or (not content.isprintable() and said.startswith("\\"))  # a terminal gets escapes
 
 
 def assert_gpus_get_the_references(reason, env=None):
@@ -142,6 +163,7 @@ def test_route(tool, route, clone, asked):
     assert not [name for name in asked if name.startswith("qkit")]
     assert "slowly" not in run(QKIT, "doctor", "--device=cpu").stdout
     assert not [text for text in do_the_main_job("trellis").values() if "Warning" in text]
+    chat_and_serve("trellis")
 
 
 @pytest.mark.parametrize("tool", INSTALL)

@@ -1,6 +1,7 @@
 """`_runtime`: its copies, its table of cards, and what a device with no kernels gets."""
 
 import importlib
+import re
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -106,12 +107,10 @@ def test_a_device_with_no_kernels_gets_the_references_and_is_told_once(gpu, devi
     assert all("PyTorch, slowly" in line and reason in line for line in paths)
 
 
-def test_the_doctor_tells_an_rtx_card_from_hopper(pretend):
+def test_the_doctor_gives_an_rtx_card_the_tuned_kernels(pretend):
     pretend(8, 9, 101_376)
-    assert "Triton: the tuned kernel needs a Hopper GPU" in (said := diagnosis(GPU))
-    assert "sm_89" in said.splitlines()[1]
-    pretend(9, 0, 232_448)
-    assert "CUDA C++: this is a Hopper GPU" in diagnosis(GPU)
+    assert "sm_89" in (said := diagnosis(GPU)).splitlines()[1]
+    assert re.search(r"MXFP4 matmul +CUDA C\+\+", said)
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -4,7 +4,6 @@ import torch
 from qkit_modules import (
     Exl3Format,
     Experts,
-    Gate,
     QkitConfig,
     QuantizedEmbedding,
     QuantizedWeight,
@@ -126,21 +125,10 @@ def with_tied_table(model, bits=6):
     return model.eval()
 
 
-def _with_our_dense_experts(model):
-    for block in model.model.layers:
-        own = block.mlp.experts
-        stacks = own.gate_up_proj.mT.contiguous(), own.down_proj.mT.contiguous()
-        biases = {"up_bias": own.gate_up_proj_bias, "down_bias": own.down_proj_bias}
-        block.mlp.experts = Experts.from_weights(*stacks, activation=Gate("gpt-oss"), **biases)
-    return model.eval()
-
-
 def in_format(model, format):
     """Packs every block's linear layers; or only the experts if it has any, as in gpt-oss's own checkpoint."""
     if format == "bf16":
         return model
-    if format == "bf16 in our experts":
-        return _with_our_dense_experts(model)
     if not format.startswith("trellis"):
         include = ["*experts*"] if hasattr(model.config, "num_local_experts") else []
         return quantize_model(model, QkitConfig(format, include=include))

@@ -16,7 +16,7 @@ from ._models import GPT_OSS, LLAMA, dense, in_format
 from .decode import generate
 
 DEVICES = ("cuda",)
-MODELS = (LLAMA, "trellis 2"), (LLAMA, "nf4"), (LLAMA, "mxfp4"), (GPT_OSS, "mxfp4")
+MODELS = (LLAMA, "trellis 4"), (GPT_OSS, "mxfp4")
 
 
 def child(name, format, device):

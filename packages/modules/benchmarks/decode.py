@@ -15,7 +15,7 @@ from qkit_modules import Decoder
 from ._models import GPT_OSS, LLAMA_3, dense, in_format
 
 FORMATS = {LLAMA_3: ("nf4", "mxfp4"), GPT_OSS: ("mxfp4",)}
-BASELINES = {LLAMA_3: ("bf16",), GPT_OSS: ("bf16", "bf16 in our experts")}
+BASELINES = {LLAMA_3: ("bf16",), GPT_OSS: ("bf16",)}
 # The batch, the prompt and the tokens after the first.
 JOBS = {"batch 1": (1, 128, 64), "batch 16": (16, 128, 64), "prefill": (1, 2048, 0)}
 QUICK_JOBS = {"batch 1": (1, 4, 16), "prefill": (1, 16, 0)}

@@ -43,7 +43,7 @@ def job(device, bits, tiny):
 
 
 def cases(device, quick):
-    for bits in (2, 4):
+    for bits in (2,):
         yield {
             "name": LLAMA,
             "params": {"bits": bits},

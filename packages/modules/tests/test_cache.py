@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from qkit_modules import Decoder
+from qkit_modules import Decoder, QkitConfig, quantize_model
 from qkit_modules.cli.serve import app
 from qkit_modules.decoding import storage
 from qkit_modules.generation.decoder import fused_engine
@@ -17,6 +17,14 @@ from typer.testing import CliRunner
 # Of the logits. The keys and values themselves have errors of 0.006 and 0.1.
 ERRORS = {16: (0, 1e-4), 8: (1e-4, 0.02), 4: (0.01, 0.3)}
 LONG = {"max_position_embeddings": 1024}
+
+
+def model_of(kind, device, **changes):
+    """Every token takes every expert, so that no error changes its route. They are packed, as a graph needs."""
+    if kind != "gpt_oss":
+        return tiny_model(kind, **changes).to(device)
+    model = tiny_model(kind, num_experts_per_tok=4, **changes).to(device)
+    return quantize_model(model, QkitConfig("mxfp4", include=["*experts*"]))
 
 
 @torch.no_grad()
@@ -34,8 +42,7 @@ def error_of(decoder, length, new=3, padding=5):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", "olmo3", "gemma4_text", "qwen3_5_text"])
 def test_the_logits_are_near_and_the_cache_is_smaller(kind, bits, device):
-    changes = {"gpt_oss": {"num_experts_per_tok": 4}, "gemma4_text": {"initializer_range": 0.02}}.get(kind, {})
-    model = tiny_model(kind, **changes).to(device)
+    model = model_of(kind, device, initializer_range=0.02 if kind == "gemma4_text" else 0.08)
     for name, norm in model.named_parameters():
         if kind == "gemma4_text" and "q_norm" in name:
             norm.data /= 8  # it has no other scale for its scores
@@ -49,7 +56,7 @@ def test_the_logits_are_near_and_the_cache_is_smaller(kind, bits, device):
 @pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_sliding_layer_keeps_only_its_window(exact, bits, device):
-    decoder = Decoder(tiny_model("gpt_oss", num_experts_per_tok=4, **LONG).to(device), exact=exact, cache_bits=bits)
+    decoder = Decoder(model_of("gpt_oss", device, **LONG), exact=exact, cache_bits=bits)
     assert error_of(decoder, 540, new=6) < ERRORS[bits][1]  # the steps cross the ring's end
     assert [states.shape[3] for states in decoder._kept.cache.states] == [7 + storage.SPARE + (bits == 8), 768]
 

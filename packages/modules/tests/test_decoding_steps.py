@@ -20,6 +20,8 @@ def each_kernel(request, device, monkeypatch):
         monkeypatch.setattr(kernels.step, "takes", lambda *_: False)
     elif device == "cpu":
         pytest.skip("needs a GPU")
+    else:
+        monkeypatch.setattr(kernels.step, "_DENSE_PLACES", 0)
 
 
 @pytest.fixture(params=TOLERANCE, ids=str)

@@ -10,7 +10,7 @@ namespace qkit::wide {
 namespace {
 
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // with the operands, their sums fill the registers
-constexpr int kByteRows = kLanes == 16 ? 12 : 4;  // likewise, for a panel of bytes
+constexpr int kByteRows = kLanes == 16 ? 12 : 5;  // likewise, for a panel of bytes
 constexpr int kFewRows = 16;                      // that wait for the weights, and not for the arithmetic
 constexpr int kMostRows = 132;                    // that one panel serves
 constexpr int kWidestBlock = 128;

@@ -99,7 +99,9 @@ void attend(const Attend& step, const Pass& pass, int64_t batch, int64_t kv_head
 #pragma GCC unroll 8
       for (int j = 0; j < kSums; ++j) {
         if (start + at + j == pass.padding[batch]) scores[j] += at_start;
-        shares[at + j] = (oldest <= start + at + j) & (newest >= start + at + j) & (at + j < length ? -1 : 0) ? scores[j] : -INFINITY;
+        shares[at + j] = (oldest <= start + at + j) & (newest >= start + at + j) & (at + j < length ? -1 : 0)
+                             ? scores[j]
+                             : -INFINITY;
         highest = larger(shares[at + j], highest);
       }
     }

@@ -12,6 +12,8 @@ import torch
 from .._runtime import cards, native
 from ..decoding import ops
 
+_ATTENTION = "CUDA C++ for most 16-bit steps over a long or packed cache; else Triton"
+
 
 def _version(name: str) -> str:
     try:
@@ -29,7 +31,7 @@ def diagnosis(device: torch.device) -> str:
     kernels: dict[str, str] = {}
     for package in (qkit_codebooks, qkit_blockwise, qkit_layouts, qkit_routing):
         kernels |= package.describe_kernels(device)
-    kernels |= ops.OPS.describe(device, {"Decoder's attention": None, "Decoder's norm and gate": None})
+    kernels |= ops.OPS.describe(device, {"Decoder's attention": _ATTENTION, "Decoder's norm and gate": None})
     if device.type == "cpu":
         if native.library():
             steps = f"C++, {native.chosen_build()}, in float32: whole blocks run there"

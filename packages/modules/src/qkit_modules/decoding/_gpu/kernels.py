@@ -13,6 +13,6 @@ from .triton.norm import add_norm
 
 
 def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> Tensor:
-    if step.takes(qkv, attention):
+    if step.takes(qkv, attention, states):
         return step.attend(qkv, attention, states, cache)
     return (dense if attention.bits == 16 else packed).attend(qkv, attention, states, cache)

@@ -14,7 +14,8 @@ struct Consumer {
   template <bool USUAL>
   DEVICE void load(Codes<USUAL> (&codes)[WARP_GROUPS], int first, int chunk) {
 #pragma unroll
-    for (int m = 0; m < WARP_GROUPS; ++m) codes[m] = reader.read<USUAL>(shared.weights[ring.stage], slot + m, first, chunk);
+    for (int m = 0; m < WARP_GROUPS; ++m)
+      codes[m] = reader.read<USUAL>(shared.weights[ring.stage], slot + m, first, chunk);
   }
 
   template <int N, bool USUAL>

@@ -18,7 +18,7 @@ struct Arguments {
   const SINK* sinks;
   float* partial;
   int* arrivals;
-  float eps, scale;  // scores are in units of log 2
+  float eps, scale;           // scores are in units of log 2
   int heads, places, window;  // `heads` counts the key heads of all sequences
 };
 

@@ -5,8 +5,8 @@
 // halves of two tokens' words swapped. A sum does not care about order, so the queries take the keys' order of features.
 // The last span's block also stores the new token. The last block to finish adds up the spans, in a fixed order.
 
-constexpr int PAIRS = 16 / BITS;                         // in a word
-constexpr int TILES = BYTES >= 128 ? 1 : 2;              // of 16 tokens, in a warp's turn
+constexpr int PAIRS = 16 / BITS;             // in a word
+constexpr int TILES = BYTES >= 128 ? 1 : 2;  // of 16 tokens, in a warp's turn
 constexpr int TURN = 16 * TILES, PITCH = D + 4;
 
 // The numbers at the i-th place of each half of a word. Four bits land in the mantissa of 64, and seven in that of 128.
@@ -117,7 +117,8 @@ struct Softmax {
         u32 left[4];
         for (int i = 0; i < 4; ++i) {
           const int half = (n + i % 2) / PAIRS, token = 4 * t + i / 2 * 2;
-          const u32 both = __byte_perm(v[token].word(half / 2), v[token + 1].word(half / 2), half % 2 ? 0x7632 : 0x5410);
+          const u32 both =
+              __byte_perm(v[token].word(half / 2), v[token + 1].word(half / 2), half % 2 ? 0x7632 : 0x5410);
           left[i] = pair_at(both, (n + i % 2) % PAIRS);
         }
         mma<OPERAND>(sums[n / 2], left, shares[0], shares[1]);
@@ -202,7 +203,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) step(const __
   __syncthreads();
 
   const int member = warp % GROUP;
-  Result result(WARPS, lane < WARPS ? shared.most[lane][member] : LOWEST, lane < WARPS ? shared.weight[lane][member] : 0,
+  Result result(WARPS, lane < WARPS ? shared.most[lane][member] : LOWEST,
+                lane < WARPS ? shared.weight[lane][member] : 0,
                 [&](int part, int d) { return shared.sums[part][member][d]; });
   if (spans > 1) {
     float *all = a.partial + i64(owner * GROUP + member) * gridDim.y * PITCH, *mine = all + split * PITCH;
@@ -213,7 +215,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) step(const __
     __syncthreads();
     if (threadIdx.x == 0) {
       u32 arrived;  // the counter goes back to zero as the last arrives
-      asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(arrived) : "l"(a.arrivals + owner), "r"(spans - 1) : "memory");
+      asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                   : "=r"(arrived)
+                   : "l"(a.arrivals + owner), "r"(spans - 1)
+                   : "memory");
       shared.is_last = arrived == spans - 1;
     }
     __syncthreads();

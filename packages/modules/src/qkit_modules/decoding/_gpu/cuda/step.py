@@ -15,10 +15,11 @@ from ...parts import Attention, Cache
 _ARGUMENTS = struct.Struct("13Q2f3i4x")
 _MOST_SPLITS = 32
 _SHORT = 2048  # places, up to which smaller blocks are faster
-_DENSE_HEADS = 64  # key heads in a batch, beyond which Triton reads a dense cache faster
+# With more key heads in a batch, or with no more places, Triton reads a dense cache as fast or faster.
+_DENSE_HEADS, _DENSE_PLACES = 64, 256
 
 
-def takes(qkv: Tensor, attention: Attention) -> bool:
+def takes(qkv: Tensor, attention: Attention, states: Tensor) -> bool:
     """A warp's registers must hold 16 tokens, and the tensor cores' narrow side a key head's queries."""
     return (
         not qkv.is_cpu
@@ -27,7 +28,10 @@ def takes(qkv: Tensor, attention: Attention) -> bool:
         and attention.width in (64, 128, 256)
         and attention.width * attention.bits <= 2048
         and attention.heads <= 8 * attention.kv_heads
-        and (attention.bits < 16 or qkv.shape[0] * attention.kv_heads <= _DENSE_HEADS)
+        and (
+            attention.bits < 16
+            or (qkv.shape[0] * attention.kv_heads <= _DENSE_HEADS and states.shape[3] > _DENSE_PLACES)
+        )
         and nvrtc.usable(qkv.device)
     )
 

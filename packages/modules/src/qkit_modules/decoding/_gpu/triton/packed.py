@@ -52,7 +52,7 @@ def _rotated(x, signs, M: tl.constexpr):
     """Times the root of the Hadamard matrix's size. `signs` [M, M] has that matrix along its diagonal."""
     matrix = tl.load(signs + tl.arange(0, M)[:, None] * M + tl.arange(0, M)[None, :])
     parts = tl.reshape(x.to(matrix.dtype), (x.numel // M, M))
-    return tl.reshape(tl.dot(parts, matrix, input_precision="ieee"), x.shape)
+    return tl.reshape(tl.dot(parts, matrix, input_precision="tf32x3"), x.shape)
 
 
 @triton.jit(do_not_specialize=["tokens", "quads", "heads"])
@@ -156,9 +156,9 @@ def codes_kernel(
         slot, place = tile + tl.arange(0, TILE), places_of(tile, 4 * quads, TILE, WRAPS)
         at, is_there = place[:, None] * BYTES + c, (slot[:, None] < end) & (c < BYTES)
         k, v = tl.trans(tl.load(keys + at, mask=is_there)), tl.load(values + at, mask=is_there)
-        scores = tl.dot(q, _levels(k, BITS, False, MIDDLE, DTYPE), input_precision="ieee")
+        scores = tl.dot(q, _levels(k, BITS, False, MIDDLE, DTYPE), input_precision="tf32x3")
         if BITS == 4:
-            scores = tl.dot(q_high, _levels(k, BITS, True, MIDDLE, DTYPE), scores, input_precision="ieee")
+            scores = tl.dot(q_high, _levels(k, BITS, True, MIDDLE, DTYPE), scores, input_precision="tf32x3")
         scores *= tl.load(key_scales + place, mask=slot < end, other=0.0)[None, :] * scale
         scores += tl.where(slot[None, :] == start, at_start, 0.0)
         scores = tl.where((slot[None, :] >= oldest) & (slot[None, :] <= position), scores, -float("inf"))
@@ -166,10 +166,10 @@ def codes_kernel(
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
         shares = (weights * tl.load(value_scales + place, mask=slot < end, other=0.0)[None, :]).to(DTYPE)
-        sums = tl.dot(shares, _levels(v, BITS, False, MIDDLE, DTYPE), sums * rescale[:, None], input_precision="ieee")
+        sums = tl.dot(shares, _levels(v, BITS, False, MIDDLE, DTYPE), sums * rescale[:, None], input_precision="tf32x3")
         if BITS == 4:
             high = _levels(v, BITS, True, MIDDLE, DTYPE)
-            high_sums = tl.dot(shares, high, high_sums * rescale[:, None], input_precision="ieee")
+            high_sums = tl.dot(shares, high, high_sums * rescale[:, None], input_precision="tf32x3")
 
     row_sum, result = (
         tl.maximum(row_sum, 1.0)[:, None],
