@@ -1,4 +1,4 @@
-"""The trellis product without its transforms, beside a dense F.linear."""
+"""The product of one row in the codes with a table, without its transforms, beside a dense F.linear."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from qkit_codebooks import reference, trellis_matmul
 from ._matrix import beside_dense, random_layer, title
 
 DEVICES = ("cuda",)
-SHAPES = (2880, 2880), (4096, 4096), (11008, 4096), (8192, 8192), (28672, 8192)
+SHAPES = (4096, 4096), (11008, 4096), (8192, 8192), (28672, 8192)
 
 
 def setup(device, shape, batch, K, mode, L):
@@ -25,16 +25,11 @@ def setup(device, shape, batch, K, mode, L):
 
 def cases(device, quick):
     shapes = [(64, 128)] if quick else SHAPES
-    for name, batch, mode, L, chosen in (
-        ("lattice, batch 1", 1, "lattice", 16, shapes),
-        ("lattice, batch 8", 8, "lattice", 16, shapes),
-        ("lattice, L=12, batch 1", 1, "lattice", 12, shapes[1::2] or shapes),
-        ("HYB, batch 1", 1, "quantlut_sym", 16, shapes[1::2] or shapes),
-    ):
-        for shape in chosen:
+    for name, mode in ("lattice", "lattice"), ("HYB", "quantlut_sym"):
+        for shape in shapes:
             for K in (3,) if quick else (2, 3, 4):
                 yield {
                     "name": name,
                     "params": {"bits": K, "shape": title(shape)},
-                    "setup": partial(setup, device, shape, batch, K, mode, L),
+                    "setup": partial(setup, device, shape, 1, K, mode, 16),
                 }

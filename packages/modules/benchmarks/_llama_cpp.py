@@ -38,6 +38,10 @@ def write(gguf, path, config, kind):
     for block in blocks:
         for name, shape in shapes.items():
             add(f"{block}.{name}", *shape, kind)
+    finish(writer)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,23 +1,36 @@
-"""A model's divergence against the size of its files, beside llama.cpp's. For SmolLM2 it takes an hour of one core.
+"""Divergence against size, for our jobs and for llama.cpp's quantizer. It takes hours on a CPU.
 
-python quality.py TEST.txt FOLDER [--model granite] [--plot quality.svg] [--only NAME ...]
+python -m qkit_modules.benchmarks.quality smol TEST.txt CALIBRATION.txt FOLDER -o quality-smol.json
 
-Every job is at `--effort fast`, with no text given. Checkpoints and scores are kept in FOLDER, and those that are
-already there are not made again.
+One `qkit eval` scores all the models, so they meet the same text and the same chats. They are kept in FOLDER, and one
+that is already there is not made again. `_gguf.py` says what llama.cpp's side needs.
 """
 
 import argparse
 import json
+import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+import torch
+from qkit_modules.bench import machine
+
+from . import _gguf
+
 MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
-# Stated baselines, not measured here: MB, and KL on chat and on the test text. They had other chat prompts.
-LLAMA_CPP = {
-    "smol": {"Q4_K_M": (105.5, 0.0352, 0.0334), "IQ4_XS": (90.9, 0.0887, 0.0677), "IQ3_XXS": (87.0, 0.1946, 0.1529)},
-    "granite": {"IQ4_XS": (728.2, 0.100, 0.062), "IQ3_XXS": (529.8, 0.470, 0.363), "IQ2_M": (462.1, 0.556, 0.383)},
+# llama.cpp's types, and the megabytes of their files.
+RIVALS = {
+    "smol": {"Q4_K_M": 105.5, "IQ4_XS": 90.9, "IQ3_XXS": 87.0},
+    "granite": {"IQ4_XS": 728.2, "IQ3_XXS": 529.8, "IQ2_M": 462.1},
+}
+# Jobs are at `--effort fast` unless they say otherwise.
+MORE_JOBS = {
+    "smol": [
+        *("--bits 4", "--bits 4 --code lattice", "--format nf4", "--format mxfp4"),
+        *(f"--bits {bits} --effort {effort} --calibration TEXT" for bits in (4, 3, 2) for effort in ("fast", "best")),
+    ],
+    "granite": [],
 }
 
 
@@ -25,57 +38,41 @@ def qkit(*arguments):
     return subprocess.check_output([sys.executable, "-m", "qkit_modules", *map(str, arguments)], text=True)
 
 
-def measure(option, options):
-    """MB, KL on chat and on the test text, and the job's seconds."""
-    folder, model = options.folder / f"{options.model}-{option}", MODELS[options.model]
-    if not (record := folder.with_name(f"{folder.name}.json")).exists():
-        start = time.perf_counter()
-        report = qkit("quantize", model, "-o", folder, f"--{option}", "--effort=fast", "--overwrite")
-        found = {"seconds": time.perf_counter() - start, "report": report}
-        found["bytes"] = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-        scores = qkit("eval", folder, "--text", options.test, "--reference", model, "--json")
-        record.write_text(json.dumps(found | json.loads(scores)))
-    found = json.loads(record.read_text())
-    return found["bytes"] / 1e6, found["chat"]["kl"], found["kl"], found["seconds"]
-
-
-def plot(results, options):
-    import matplotlib.pyplot as plt
-
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "qkit", "font.size": 9}
-    figure, panels = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained", sharey=True)
-    for column, (axes, title) in enumerate(zip(panels, ("Its own chat answers", "WikiText"), strict=True), 1):
-        for kind, label, style in ("size", "qkit --size", "o-"), ("bits", "qkit --bits", "s:"):
-            if points := sorted((row[0], row[column]) for option, row in results.items() if option.startswith(kind)):
-                axes.plot(*zip(*points, strict=True), style, label=label)
-        theirs = {name: (row[0], row[column]) for name, row in LLAMA_CPP[options.model].items()}
-        axes.plot(*zip(*theirs.values(), strict=True), "^--", color="grey", label="llama.cpp (stated)")
-        for name, point in theirs.items():
-            axes.annotate(name, point, (5, 3), textcoords="offset points", color="grey")
-        axes.set(title=title, xlabel="Size of the weights (MB)", yscale="log")
-        axes.yaxis.set(major_locator=plt.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
-        axes.margins(0.25)
-        axes.grid(alpha=0.3, which="both")
-    panels[0].set_ylabel("KL divergence (nats per token)")
-    panels[0].legend(loc="lower left")
-    figure.suptitle(f"{MODELS[options.model].partition('/')[2]}: lower is better")
-    figure.savefig(options.plot, metadata={"Date": None})
+def made(name, options):
+    """The folder of that job or that type of llama.cpp's."""
+    model, folder = MODELS[options.model], options.folder / options.model / re.sub(r"\W+", "-", name).strip("-")
+    if not (folder / "model.safetensors").exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        if name in RIVALS[options.model]:
+            _gguf.quantize(model, name, options.calibration, folder)
+        else:
+            words = (options.calibration if word == "TEXT" else word for word in name.split())
+            qkit("quantize", model, "-o", folder, "--effort=fast", *words)
+    return folder
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("test", "folder"):
+    parser.add_argument("model", choices=MODELS)
+    for name in ("test", "calibration", "folder"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--model", choices=MODELS, default="smol")
-    parser.add_argument("--plot", type=Path, help="needs matplotlib")
-    parser.add_argument("--only", nargs="+", help="options of the command, such as bits=4 or size=80MB")
-    options, results = parser.parse_args(), {}
-    print("| Option | MB | KL on chat | KL on text | Seconds |\n|" + " --- |" * 5)
-    for option in options.only or ["bits=4", *(f"size={row[0]}MB" for row in LLAMA_CPP[options.model].values())]:
-        size, chat, text, seconds = results[option] = measure(option, options)
-        print(f"| `--{option.replace('=', ' ')}` | {size:.1f} | {chat:.4f} | {text:.4f} | {seconds:.0f} |", flush=True)
-    if options.plot:
-        plot(results, options)
+    parser.add_argument("--output", "-o", type=Path, help="without it, the models are made but not scored")
+    parser.add_argument(
+        "--only", action="append", help="one job or type, such as '--bits 4' or IQ4_XS; may be repeated"
+    )
+    options = parser.parse_args()
+    rivals = RIVALS[options.model]
+    names = options.only or [*(f"--size {size}MB" for size in rivals.values()), *rivals, *MORE_JOBS[options.model]]
+    folders = {name: made(name, options) for name in names}
+    if options.output:
+        reference = MODELS[options.model]
+        scores = json.loads(qkit("eval", *folders.values(), "--text", options.test, "--reference", reference, "--json"))
+        results = {name: scores.get(str(folder), scores) for name, folder in folders.items()}
+        for name in rivals.keys() & results.keys():
+            results[name]["bytes"] = folders[name].with_suffix(".gguf").stat().st_size
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        report = {"model": reference, "device": machine.describe(device), "versions": machine.versions()}
+        options.output.write_text(json.dumps(report | {"results": results}) + "\n", "utf-8")
 
 
 if __name__ == "__main__":
