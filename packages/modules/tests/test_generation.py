@@ -310,17 +310,19 @@ def test_a_scratch_cache_holds_one_block_and_gives_the_same_logits(device):
         assert torch.equal(*(engine(tokens, cache) for cache in caches))
 
 
-def test_after_warming_up_no_size_compiles_anything(device, monkeypatch):
+@pytest.mark.parametrize("bits", [16, 4])
+def test_after_warming_up_no_size_compiles_anything(bits, device, monkeypatch):
     if device != "cuda":
         pytest.skip("only GPU kernels are compiled")
     import triton
     from cuda.bindings import driver
 
-    decoder = Decoder(model_of("llama", device, "trellis", torch.bfloat16, intermediate_size=128))
+    sizes = {"intermediate_size": 128, "head_dim": 64, "max_position_embeddings": 4096}
+    decoder = Decoder(model_of("llama", device, "trellis", torch.bfloat16, **sizes), cache_bits=bits)
     decoder.warm_up()
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **what: pytest.fail(what["repr"]))
     monkeypatch.setattr(driver, "cuModuleLoadData", lambda _: pytest.fail("a CUDA kernel was built"))
-    for batch, length in ((1, 1), (1, 16), (3, 7), (16, 33), (37, 64), (100, 2)):
+    for batch, length in ((1, 1), (1, 16), (3, 7), (16, 33), (37, 64), (100, 2), (2, 600), (1, 3000)):
         tokens = decoder.generate(
             torch.ones(batch, length, dtype=torch.long, device=device), max_new_tokens=3, eos_token_id=None
         )

@@ -79,7 +79,7 @@ def evaluate(
             if reference is not None:
                 terms = logs[1].exp() * (logs[1] - logs[0])
                 divergences.append(terms.masked_fill(logs[1] == -torch.inf, 0).sum(-1).cpu())
-                agreed += (logs[0].argmax(-1) == logs[1].argmax(-1)).sum().item()
+                agreed += int((logs[0].argmax(-1) == logs[1].argmax(-1)).sum())
         progress("Evaluating", done, len(windows))
     perplexities = [math.exp(min(loss / tokens, 700)) for loss in losses]
     if reference is None:

@@ -29,6 +29,7 @@ _CAPACITY_STEP = 256  # so that similar lengths share a cache and its graph
 # Python takes longer to launch a prompt of this many rows than a GPU to run it. So it is padded to a multiple of that
 # many tokens, and a length that comes again gets a graph.
 SHORT_ROWS, SHORT_STEP = 512, 32
+_LONG_CACHES = 512, 2304  # a step's attention has other kernels for caches of these sizes than for a short one
 _LONGEST_REACH = 16384  # positions, over which a packed cache takes the keys' mean
 _IMPLIED = "position_ids", *CACHE_NAMES  # what transformers makes for a loop, unless given. Ours makes its own
 _OWN_LOOP = "assistant_model", "custom_generate", "synced_gpus", "token_healing", *_IMPLIED
@@ -289,9 +290,12 @@ class Decoder:
         """Compiles the GPU kernels for every size now. Otherwise each range of sizes pays for its own on first use."""
         sizes = sorted({round(_PREFILL_ROWS ** (i / 64)) for i in range(65)})
         with contextlib.suppress(_DeclinedError), self._running() as model, torch.inference_mode():
-            for rows in sizes if model.device.type == "cuda" else ():
-                shape = (rows, 1) if rows <= 128 else (rows // 16, 16)
-                self._engine(torch.zeros(shape, dtype=torch.long, device=model.device), self._blank(*shape))
+            calls = [(rows, 1, 1) if rows <= 128 else (rows // 16, 16, 16) for rows in sizes]
+            if isinstance(self._engine, Transformer):
+                calls += [(1, 1, size) for size in _LONG_CACHES if size <= steady_length(model.config)]
+            for batch, tokens, capacity in calls if model.device.type == "cuda" else ():
+                zeros = torch.zeros(batch, tokens, dtype=torch.long, device=model.device)
+                self._engine(zeros, self._blank(batch, capacity))
 
     def _blank(self, batch: int, capacity: int) -> Any:
         cache = self._engine.new_cache(batch, capacity, scratch=True)

@@ -250,9 +250,9 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
     )
     turns = attention.turning, cache.angles.shape[1], attention.paired, attention.gated, attention.norms_values
     height = max(64 // shrink, 16) if tokens > 1 else 16
-    constants = *layout, *attention.places, *turns, bits, storage.MIDDLE[bits], storage.STEP[bits], size, height
+    entering = *layout, *attention.places, *turns, bits, storage.MIDDLE[bits], storage.STEP[bits], size, height
     grid = owners, -(-tokens // height), group + 2 * (attention.shares is None)
-    launch(enter_kernel, grid, *tensors, eps, unit, *sizes, *constants, num_stages=1)
+    launch(enter_kernel, grid, *tensors, eps, unit, *sizes, *entering, num_stages=1)
 
     height, tile, warps, stages = PREFILL if tokens > 1 else DECODE
     height, tile, most = max(height // shrink, 16), max(tile // shrink, 16), max(MOST_SPLITS // shrink, 16)
@@ -265,6 +265,6 @@ def attend(qkv: Tensor, attention: Attention, states: Tensor, cache: Cache) -> T
     launch(codes_kernel, (owners, -(-rows // height), splits), *arguments, num_warps=warps)
 
     out, (height, spans) = qkv.new_empty(batch, tokens, heads * width), (1, most) if splits > 1 else (most, 1)
-    arguments = means, logs, offsets, qkv, out, sinks, signs, scale, unit, tokens, splits, *layout, attention.gated
-    launch(leave_kernel, (owners, -(-rows // height)), *arguments, size, height, spans, num_stages=1)
+    leaving = means, logs, offsets, qkv, out, sinks, signs, scale, unit, tokens, splits, *layout, attention.gated
+    launch(leave_kernel, (owners, -(-rows // height)), *leaving, size, height, spans, num_stages=1)
     return out
