@@ -131,7 +131,7 @@ def exl3_layers(mesh):
         assert rel(split(x), single(x)) < CLOSE
         assert split.weight.numel() == single.weight.numel() // mesh.size()
     with pytest.raises(ValueError, match="between blocks of 128, got 128"):
-        Exl3Format.plan((128, 128), 4, "fast").split("inputs", mesh.size())
+        Exl3Format.plan((128, 128), 4, "fast").split("inputs", 2)
 
 
 def column_and_row(mesh, form):

@@ -172,9 +172,9 @@ def test_attention_over_a_packed_cache(
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.007), (4, 0.11)])
 def test_a_packed_cache_keeps_outliers_and_every_size(bits, error, device):
-    attention, cache = packed(Attention(2, 2, 128, 1.0), bits, [0], 64, 64, device)
+    attention, cache = packed(Attention(8, 8, 128, 1.0), bits, [0], 64, 64, device)
     attention.balance[0], attention.balance[1:] = 1, 0
-    x = torch.randn(2, 1, 2, 64, 128, device=device) * torch.logspace(-9, 9, 64, device=device)[:, None]
+    x = torch.randn(2, 1, 8, 64, 128, device=device) * torch.logspace(-9, 9, 64, device=device)[:, None]
     x[..., 5] *= 30
     x[..., 0, :], x[..., 1, 7] = 0, torch.nan
     storage.write(cache.states[0], attention, 0, cache.padding, *x)

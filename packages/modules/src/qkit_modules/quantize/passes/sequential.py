@@ -22,6 +22,9 @@ from ..ranks import Task
 from .packer import Packer, stand_in
 
 Packed = dict[str, QuantizedWeight]
+# The whole correction is best for each layer's own outputs, but not for the model. On SmolLM2 at 2 bits, shares of 0,
+# 0.4 and 1 gave a KL divergence of 0.74, 0.64 and 0.81 on chat, and of 0.40, 0.34 and 0.46 on WikiText.
+_CORRECTION_SHARE = 0.4
 
 
 class _Twins:
@@ -78,7 +81,7 @@ class _Twins:
             weight = dense_weight(layer)
             is_table = self.packer.names[layer] == [self.packer.plan.tied]  # whose rows are looked up as well
             if correction is not None and self.packer.calibrates(layer) and not is_table:
-                weight = weight + weight.float() @ correction
+                weight = weight + _CORRECTION_SHARE * (weight.float() @ correction)
             tasks |= self.packer.linear(layer, weight, hessian, sensitivities.get(self.packer.names[layer][0]))
         return tasks
 
