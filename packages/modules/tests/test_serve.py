@@ -291,7 +291,9 @@ def test_chat_keeps_clears_and_trims_a_conversation(qkit, llama, tmp_path, monke
         qkit("chat", llama)
 
 
-def test_ctrl_c_stops_an_answer_and_not_the_chat(qkit, tmp_path, monkeypatch):
+def test_ctrl_c_stops_an_answer_and_not_the_chat(qkit, tmp_path, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     folder, shown = save_tiny("llama", tmp_path, template=TEMPLATE), []
 
     def interrupt(text):

@@ -111,7 +111,7 @@ def _engine_of(model: Any, exact: bool, bits: int) -> Transformer | StaticModel:
         if not (model.device.type == "cuda" and takes_static_cache(model)):
             raise _DeclinedError(f"{name} has no static cache")
         return StaticModel(model)
-    engine = engine if exact else natively(engine)
+    engine = natively(engine) if isinstance(engine, Transformer) and not exact else engine
     if bits == 16:
         return engine
     known, opening = model.get_input_embeddings().weight.shape[0], model.generation_config.bos_token_id
