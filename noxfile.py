@@ -299,6 +299,13 @@ def runtime(session: nox.Session) -> None:
     shutil.copytree(source, copy)
 
 
+@nox.session(default=False)
+def figures(session: nox.Session) -> None:
+    """Remakes the docs' tables and plots from the measurements in docs/figures."""
+    install_for_tests(session, *PACKAGES)
+    session.run(python_in(TESTS) or sys.executable, "docs/figures/make.py", external=True)
+
+
 @nox.session
 def cross(session: nox.Session) -> None:
     """What spans packages: the layering, the public surface, every card's builds, the docs' examples and the wheels."""

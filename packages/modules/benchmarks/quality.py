@@ -27,7 +27,8 @@ RIVALS = {
 # Jobs are at `--effort fast` unless they say otherwise.
 MORE_JOBS = {
     "smol": [
-        *("--bits 4", "--bits 4 --code lattice", "--format nf4", "--format mxfp4"),
+        *("--bits 4", "--bits 4 --code lattice"),
+        *(f"--format {format} --embedding-bits 16 --head-bits 16" for format in ("nf4", "mxfp4")),
         *(f"--bits {bits} --effort {effort} --calibration TEXT" for bits in (4, 3, 2) for effort in ("fast", "best")),
     ],
     "granite": [],
