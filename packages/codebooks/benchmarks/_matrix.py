@@ -9,9 +9,9 @@ from qkit_codebooks import Codebook, MatrixSpec, TrellisLayer
 EXL3 = "mul1", "3inst", "mcg"
 
 
-def random_layer(device, shape, K, mode, L=16):
+def random_layer(device, shape, K, mode):
     is_computed = mode in ("bytesum", *EXL3)
-    book = Codebook(L, K, 1 if mode in EXL3 else 2, mode, 0 if is_computed else 9).to(device)
+    book = Codebook(16, K, 1 if mode in EXL3 else 2, mode, 0 if is_computed else 9).to(device)
     spec = MatrixSpec(book.code, *shape, "blocks" if is_computed else "kernel")
     trellis = torch.randint(-(2**15), 2**15, spec.trellis_shape, dtype=torch.int16, device=device)
     scales = torch.randn(shape[1], device=device), torch.randn(shape[0], device=device) / 64

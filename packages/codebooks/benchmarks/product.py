@@ -11,11 +11,11 @@ DEVICES = ("cuda",)
 SHAPES = (4096, 4096), (11008, 4096), (8192, 8192), (28672, 8192)
 
 
-def setup(device, shape, batch, K, mode, L):
+def setup(device, shape, K, mode):
     dtype, tolerance = (torch.float16, 1e-3) if device.type == "cuda" else (torch.float32, 1e-5)
     x, (trellis, tlut, *_, spec) = (
-        torch.randn(batch, shape[1], device=device, dtype=dtype),
-        random_layer(device, shape, K, mode, L),
+        torch.randn(1, shape[1], device=device, dtype=dtype),
+        random_layer(device, shape, K, mode),
     )
     return beside_dense(x, shape, trellis) | {
         "ours": {"run": lambda weights: trellis_matmul(x, weights, tlut, spec), "weights": trellis.clone},
@@ -31,5 +31,5 @@ def cases(device, quick):
                 yield {
                     "name": name,
                     "params": {"bits": K, "shape": title(shape)},
-                    "setup": partial(setup, device, shape, 1, K, mode, 16),
+                    "setup": partial(setup, device, shape, K, mode),
                 }
