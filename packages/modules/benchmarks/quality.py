@@ -68,9 +68,10 @@ def main():
     if options.output:
         reference = MODELS[options.model]
         scores = json.loads(qkit("eval", *folders.values(), "--text", options.test, "--reference", reference, "--json"))
-        results = {name: scores.get(str(folder), scores) for name, folder in folders.items()}
-        for name in rivals.keys() & results.keys():
-            results[name]["bytes"] = folders[name].with_suffix(".gguf").stat().st_size
+        results = {}
+        for name, folder in folders.items():
+            stored = folder.with_suffix(".gguf") if name in rivals else folder / "model.safetensors"
+            results[name] = (scores[str(folder)] if len(folders) > 1 else scores) | {"bytes": stored.stat().st_size}
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         report = {"model": reference, "device": machine.describe(device), "versions": machine.versions()}
         options.output.write_text(json.dumps(report | {"results": results}) + "\n", "utf-8")

@@ -73,6 +73,18 @@ def test_the_correction_undoes_a_linear_drift():
     assert rel(x @ corrected.T, wanted) < 0.05 * rel(x @ weight.T, wanted)
 
 
+def test_a_layer_is_given_only_part_of_the_correction(monkeypatch):
+    model, seen = tiny_model("llama"), []
+    plan, quantize, take = plan_model(model, Recipe(bits=2)), TrellisFormat.quantize, Drift.take
+    monkeypatch.setattr(Drift, "take", lambda drift: (hessian := take(drift)[0], torch.eye(len(hessian))))
+    monkeypatch.setattr(TrellisFormat, "quantize", lambda f, w, h, seed: seen.append(w) or quantize(f, w, h, seed))
+    windows = torch.randint(256, (4, 32))
+    list(quantize_in_order(Packer(model, plan, 0, Ranks(), {}), windows, {}, lambda place: {}, silent))
+    assert len(seen) == 14
+    for name, aim in zip(plan.formats, seen, strict=True):
+        torch.testing.assert_close(aim, 1.4 * model.get_submodule(name).weight)
+
+
 def test_sensitivity_predicts_the_divergence():
     model, changed, windows = tiny_model("llama"), tiny_model("llama"), torch.randint(256, (40, 64))
     layer, other = (each.model.layers[1].mlp.down_proj for each in (model, changed))
