@@ -105,6 +105,12 @@ def test_trellis_codes(kind, code, build):
     check(model, 6e-2 if code == "trellis" else 2e-3, length=100)
 
 
+def test_a_lone_row_whose_tasks_are_taken_several_at_a_time(build, monkeypatch):
+    """Gate and up have 49 tasks each. They go in threes, so one turn spans both layers, and the last is short."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    check(in_trellis_codes(model_of("llama", "cpu", intermediate_size=49 * 128)), 2e-3, batch=1)
+
+
 def test_a_tied_packed_head_and_mxfp4_experts_are_native(build):
     check(quantize_model(model_of("llama", "cpu"), QkitConfig("nf4", embedding_bits=4, head_bits=4)), 2e-3)
     check(model_of("gpt_oss", "cpu", "mxfp4"), 2e-5)

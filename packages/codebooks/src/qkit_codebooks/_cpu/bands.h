@@ -12,12 +12,15 @@ namespace qkit::wide {
 constexpr int kQuads = kLanes / 4;  // a quad is four eighths, and takes 16 bytes of a vector
 constexpr int kPairs = 32;          // of inputs in a group. Pair 16 t + i has the inputs 32 t + i and 32 t + 16 + i
 constexpr int kGroups = 4;          // that are read at a time
-constexpr int kAhead = 2048;        // bytes that are fetched before they are needed
+
+// Bytes that are fetched before they are needed.
+constexpr int kAhead = kLanes == 16 ? 4096 : 2048;
 
 struct Band {
   const uint8_t* quads[kQuads];  // in the first group
   const uint8_t* end;            // of the matrix
-  int to_other_quad;             // of the same strip, in bytes
+  int64_t strip_bytes;
+  int to_other_quad;  // of the same strip, in bytes
 };
 
 constexpr int earlier_eighth(int lane) { return lane / 8 * 8 + (lane + 7) % 8; }
@@ -83,10 +86,12 @@ class Hash {
     read_groups<H>(band, first, groups, words);
 #pragma GCC unroll 1
     for (int64_t tiles = 0; tiles < 2 * groups; ++tiles) {
+      int64_t ahead = kAhead + (2 * first + tiles) * 32 * H;
+      if (kQuads == 4 && ahead >= band.strip_bytes) ahead += band.strip_bytes;  // on to the next band's two strips
 #pragma GCC unroll 32
       for (int p = 0; p < 32; p += V) {
         for (int q = 0; q < kQuads && p * H % 64 < V * H; q += 2)  // a line for each strip, evenly spread
-          __builtin_prefetch((const void*)(uintptr_t(band.quads[q]) + kAhead + (2 * first + tiles) * 32 * H + p * H));
+          __builtin_prefetch((const void*)(uintptr_t(band.quads[q]) + ahead + p * H));
         const Shorts state = cut<L>(words[tiles], 16 * H - (p + V) * H / 2);
         use(16 * tiles + (p & 2) * 4 + (p & 24) / 4 + p % 2, p / 4 % 2, state * low_,
             high_product(state, low_) + state * high_);

@@ -174,13 +174,15 @@ void multiply(const Product* product, int64_t matrix, const void* prepared, int6
   const uint8_t* const strips = layer.trellis + (matrix * spec.down + first / 16) * strip_bytes;
   const uint8_t* const end = layer.trellis + (matrix + 1) * spec.down * strip_bytes;
   alignas(64) Sums sums[kMostRows], ordered;
+  for (int64_t i = first; layer.SV && i < std::min(first + layer.step, layer.outputs); i += 16)
+    __builtin_prefetch(layer.SV + matrix * layer.outputs + i);  // for `finish`
   if (count * layer.planes == 1 && kernels.strip) {
     for (int64_t i = 0; i < layer.step / 16; ++i)
       kernels.strip(spec, strips + i * strip_bytes, end, static_cast<const Framed*>(prepared), ordered + 16 * i);
     return finish(layer, matrix, ordered, first, y);
   }
   const auto band_of = [&](int64_t number) {
-    Band band{{}, end, int(number % 2 ? -quad_bytes : quad_bytes)};
+    Band band{{}, end, strip_bytes, int(number % 2 ? -quad_bytes : quad_bytes)};
     for (int64_t q = 0, quad = number * kQuads; q < kQuads; ++q, ++quad)
       band.quads[q] = strips + quad / 2 * strip_bytes + quad % 2 * quad_bytes;
     return band;

@@ -47,11 +47,21 @@ inline void frame_span(const Spec& spec, const float* x, float factor, Framed& o
 
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
+// AVX-512 has registers for all the sums, and takes any words of two vectors in one instruction.
+constexpr bool kIsWidest = kLanes == 16;
+
+// For `shuffled` on two eighths as they are stored: each tile's K words, and then the last of its earlier eighth.
+template <int K>
+constexpr int by_tile(int word) {
+  return word / 4 * K + (word % 4 < K ? word % 4 : kLanes + K - 1);
+}
+
 // For `shuffled`: each lane's last bytes of the ring but kSkipped, from its tile's eighth and the one before that.
 template <int K, int kSkipped>
 constexpr int window(int byte) {
   const int in_ring = (byte % 16 / 4 + 1) * K - 1 - kSkipped - byte % 4;
-  return byte / 16 * 16 + (in_ring < 0 ? 4 * kLanes + ((in_ring + 4 * K) ^ 3) : in_ring ^ 3);
+  const int earlier_end = kIsWidest ? 16 : 4 * kLanes + 4 * K;
+  return byte / 16 * 16 + ((in_ring < 0 ? earlier_end + in_ring : in_ring) ^ 3);
 }
 
 // For tiles' eighths of K words: the lower half of each last word comes from the eighth before.
@@ -79,6 +89,11 @@ QKIT_INLINE std::array<Words, 4> states_of(const uint8_t* at, int part, Bytes ow
     if (K == 2) return {first >> 12, first >> 8, first >> 4, first};
     return {first, load<Words>(at + 2), load<Words>(at + 1), Words(own)};
   } else {
+    if constexpr (kIsWidest) {
+      Words both = shuffled<by_tile<K>>(Words(own), Words(before));
+      pin(both);
+      own = Bytes(both);
+    }
     const Words last = Words(shuffled<window<K, 0>>(own, before));
     const Words first = 6 * K + kL > 32 ? Words(shuffled<window<K, 1>>(own, before)) >> (6 * K - 8) : last >> 6 * K;
     return {first, last >> 4 * K, last >> 2 * K, last};
@@ -89,15 +104,21 @@ QKIT_INLINE std::array<Words, 4> states_of(const uint8_t* at, int part, Bytes ow
 template <int K, int kL, bool kVnni>
 void multiply_strip(const Spec& spec, const uint8_t* strip, const uint8_t* end, const Framed* x, float* y) {
   const uint32_t multiplier = uint32_t(spec.index_hash), mask = (1u << spec.L) - 1;
-  Floats totals[16] = {};
+  Words zero = {};
+  pin(zero);  // or else the compiler clears the sums with a string instruction, which stalls the stream of weights
+  Floats totals[16];
+#pragma GCC unroll 16
+  for (Floats& each : totals) each = Floats(zero);
   float offset = 0;
   for (int64_t first = 0; first < spec.across; first += kGroups, ++x) {
-    Words sums[16] = {};
+    Words sums[16];
+#pragma GCC unroll 16
+    for (Words& sum : sums) sum = zero;
     for (int64_t group = 0; group < std::min<int64_t>(kGroups, spec.across - first); ++group) {
       const uint8_t* words = strip + (first + group) * 128 * K;
-      uint8_t spare[128 * K + 16];
+      uint8_t spare[128 * K + 4 * kLanes];
       if (end - words < int(sizeof spare)) {  // the last load would pass the end
-        std::memset(spare + 128 * K, 0, 16);
+        std::memset(spare + 128 * K, 0, 4 * kLanes);
         words = static_cast<uint8_t*>(std::memcpy(spare, words, 128 * K));
       }
 #pragma GCC unroll 4
@@ -105,7 +126,8 @@ void multiply_strip(const Spec& spec, const uint8_t* strip, const uint8_t* end, 
         const uint8_t* tiles[kQuads];
         for (int q = 0; q < kQuads; ++q) tiles[q] = words + (in_halves(K) ? 0 : part * kQuads + q) * 4 * K;
         const auto eighth = [&](int e) QKIT_LAMBDA {
-          return K == 4 || in_halves(K) ? load<Bytes>(tiles[0] + 16 * K * e) : Bytes(joined(tiles, 16 * K * e));
+          constexpr bool kAsStored = kIsWidest || K == 4 || in_halves(K);
+          return kAsStored ? load<Bytes>(tiles[0] + 16 * K * e) : Bytes(joined(tiles, 16 * K * e));
         };
         const int64_t at = 32 * group + part * kLanes;
         const Shorts ratios[] = {load<Shorts>(x->ratios + at), load<Shorts>(x->ratios + at + 16)};
@@ -124,9 +146,10 @@ void multiply_strip(const Spec& spec, const uint8_t* strip, const uint8_t* end, 
           }
           before = own;
         }
-        asm("" : "+m"(sums));  // they cannot all stay in registers
+        if constexpr (!kIsWidest) asm("" : "+m"(sums));  // they cannot all stay in registers
       }
     }
+#pragma GCC unroll 16
     for (int i = 0; i < 16; ++i) totals[i] += __builtin_convertvector(Ints(sums[i]), Floats) * x->scale;
     offset += x->offset;
   }

@@ -43,12 +43,16 @@ void run(const Project& step, const Pass& pass, Team& team) {
     char* prepared = pass.scratch + starts[i].byte + row * each->row_bytes;
     each->prepare(each, 0, pass.registers[step.source] + row * each->inputs, prepared, rows);
   });
-  team.each(starts[step.count].task, [&](int64_t task) {
-    int i = 0;
-    while (task >= starts[i + 1].task) ++i;
-    const Product* each = step.products[i];
-    each->multiply(each, 0, pass.scratch + starts[i].byte, rows, (task - starts[i].task) * each->step,
-                   pass.registers[step.target] + starts[i].column, starts[step.count].column);
+  // A lone row waits for the weights. Neighbouring tasks then go to one thread, which has already begun to fetch them.
+  const int64_t tasks = starts[step.count].task;
+  const int64_t together = rows == 1 ? std::clamp<int64_t>(tasks / (16 * pass.threads), 1, 8) : 1;
+  team.each(ceil_div(tasks, together), [&](int64_t turn) {
+    for (int64_t task = turn * together, i = 0; task < std::min(tasks, (turn + 1) * together); ++task) {
+      while (task >= starts[i + 1].task) ++i;
+      const Product* each = step.products[i];
+      each->multiply(each, 0, pass.scratch + starts[i].byte, rows, (task - starts[i].task) * each->step,
+                     pass.registers[step.target] + starts[i].column, starts[step.count].column);
+    }
   });
 }
 
