@@ -187,8 +187,9 @@ def test_without_a_compiler(clone, asked, tmp_path):
     run(*INSTALL["pip"], ".", cwd=clone, env=bare)
     assert "installed without a C++ compiler" in run(QKIT, "doctor", "--device=cpu", env=bare).stdout
     for (name, _), text in do_the_main_job("trellis", "nf4", env=bare).items():
-        package = "codebooks" if name == "trellis" else "blockwise"
-        assert text.count("SlowPathWarning") == text.count(f"qkit slow path: qkit-{package} uses") == 1
+        packages = ["blockwise"] * (name == "nf4") + ["codebooks"]  # the embeddings are in a trellis code in both
+        assert sorted(re.findall(r"Warning: qkit slow path: qkit-(\w+) uses", text)) == packages
+        assert text.count("Warning") == len(packages)
     assert_gpus_get_the_references("triton finds no C compiler", env=bare)
 
 
