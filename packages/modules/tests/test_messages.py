@@ -7,10 +7,12 @@ import random
 import shutil
 import subprocess
 import sys
+import types
 import unicodedata
 
 import pytest
 import torch
+from qkit_modules.cli import progress
 from qkit_modules.cli.terminal import printable
 from qkit_modules.generation import sampling
 from qkit_modules.quantize import job
@@ -113,3 +115,12 @@ def test_only_the_command_lets_idle_threads_sleep(tmp_path, start, environment, 
     inherited = {key: value for key, value in os.environ.items() if key != "OMP_WAIT_POLICY"}
     done = subprocess.run([sys.executable, *start], cwd=tmp_path, env=inherited | environment, capture_output=True)
     assert done.stderr.decode().strip() == policy
+
+
+def test_a_stage_that_runs_again_has_a_new_clock(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=iter(range(0, 60, 10)).__next__))
+    with progress.progress_display() as update:
+        for done in 0, 1, 2, 0, 1, 2:
+            update("Evaluating", done, 2)
+    said = ["Evaluating: 1/2, 0:00:10 left", "Evaluating: 2/2, took 0:00:20"]
+    assert capsys.readouterr().err.strip().splitlines() == 2 * said

@@ -17,6 +17,7 @@ def progress_display() -> Iterator[Callable[[str, int, int], None]]:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[time]}")
     stages: dict[str, tuple[TaskID, float, int]] = {}
+    reached: dict[str, int] = {}
     logged = 0.0
 
     with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
@@ -24,8 +25,9 @@ def progress_display() -> Iterator[Callable[[str, int, int], None]]:
         def update(stage: str, done: int, total: int) -> None:
             nonlocal logged
             now = time.monotonic()
-            if stage not in stages:
+            if stage not in stages or done < reached[stage]:  # a stage may run again, as for each of several models
                 stages[stage], logged = (bars.add_task(stage, total=total, time=""), now, done), now
+            reached[stage] = done
             task, start, first = stages[stage]
             if done == first:
                 return
