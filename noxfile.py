@@ -355,7 +355,7 @@ def oldest_versions(package: str) -> list[str]:
 def fresh_install(session: nox.Session, home: Path, package: str, pins: list[str]) -> None:
     """The package's wheel, by plain pip, beside the newest dependencies that `pins` allow."""
     *siblings, own = wheels(session, package)
-    wanted = *siblings, f"{own}[lora,plots]" if package == "modules" else own, *pins
+    wanted = *siblings, f"{own}[lora,plots,serve,vision]" if package == "modules" else own, *pins
     names = [f"qkit-{path.parent.name}" for path in (*siblings, own)]
     session.run("uv", "venv", "--quiet", "--clear", f"--python={sys._base_executable}", home)
     # uv fetches the dependencies, since it links them from its cache where pip would copy gigabytes.

@@ -57,6 +57,9 @@ def model_of(kind, device, format=None, dtype=torch.float32, **changes):
     for name, tensor in model.state_dict().items():
         if any(word in name for word in ("norm", "sinks", "scale", "layer_scalar", "correction")):
             nn.init.normal_(tensor, 1, 0.3)
+        # Gemma 4 does not scale its scores. At full size they put its own float32 pass 5e-5 from float64.
+        if kind.startswith("gemma4") and "q_norm" in name:
+            tensor /= len(tensor) ** 0.5
     model = model.to(device, dtype)
     return quantize_model(model, QkitConfig(format, effort="fast"), calibration=PROMPTS) if format else model
 
