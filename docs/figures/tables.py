@@ -20,6 +20,7 @@ from qkit_modules.bench.table import heading, suite_table
 
 FOLDER = Path(__file__).parent
 PAGES = FOLDER.parents[1] / "README.md", FOLDER.parent / "performance.md"
+_SAID_IN_THE_TEXT = re.compile(" --(calibration|embedding-bits) .*")
 _REQUEST = re.compile(r"^<!-- (\w+\(.*?\)) -->\n.*?^<!-- end -->", re.DOTALL | re.MULTILINE)
 
 
@@ -93,7 +94,7 @@ def quality(file: str, *names: str) -> str:
     lines = [("Model", "MB", "KL on chat", "KL on WikiText", "Top-1 on chat", "Perplexity on WikiText")]
     for name in sorted(chosen, key=lambda name: (-round(results[name]["bytes"], -6), not name.startswith("-"))):
         text, chat = results[name], results[name]["chat"]
-        label = f"qkit `{name.removesuffix(' --calibration TEXT')}`" if name.startswith("-") else f"llama.cpp {name}"
+        label = f"qkit `{_SAID_IN_THE_TEXT.sub('', name)}`" if name.startswith("-") else f"llama.cpp {name}"
         scores = f"{chat['kl']:#.3g}", f"{text['kl']:#.3g}", f"{chat['top1']:.1%}", f"{text['perplexity']:.2f}"
         lines.append((label, f"{text['bytes'] / 1e6:.1f}", *scores))
     original = "The original", "", "0", "0", "100%", f"{results[chosen[0]]['reference_perplexity']:.2f}"

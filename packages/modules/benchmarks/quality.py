@@ -18,20 +18,15 @@ from qkit_modules.bench import machine
 
 from . import _gguf
 
-MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
-# llama.cpp's types, and the megabytes of their files.
-RIVALS = {
-    "smol": {"Q4_K_M": 105.5, "IQ4_XS": 90.9, "IQ3_XXS": 87.0},
-    "granite": {"IQ4_XS": 728.2, "IQ3_XXS": 529.8, "IQ2_M": 462.1},
-}
-# Jobs are at `--effort fast` unless they say otherwise.
-MORE_JOBS = {
-    "smol": [
-        *("--bits 4", "--bits 4 --code lattice"),
-        *(f"--format {format} --embedding-bits 16 --head-bits 16" for format in ("nf4", "mxfp4")),
-        *(f"--bits {bits} --effort {effort} --calibration TEXT" for bits in (4, 3, 2) for effort in ("fast", "best")),
-    ],
-    "granite": [],
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EFFORTS = "fast", "best"
+FORMATS = "--bits 4", "--bits 4 --code lattice", "--format nf4", "--format mxfp4"
+# A model, llama.cpp's types with the megabytes of their files, and more jobs. Those are at `fast` unless they say so.
+STUDIES = {
+    "smol": (SMOL, {"Q4_K_M": 105.5, "IQ4_XS": 90.9, "IQ3_XXS": 87.0}, ["--bits 4"]),
+    "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", {"IQ4_XS": 728.2, "IQ3_XXS": 529.8, "IQ2_M": 462.1}, []),
+    "effort": (SMOL, {}, [f"--bits {bits} --effort {how} --calibration TEXT" for bits in (4, 3, 2) for how in EFFORTS]),
+    "formats": (SMOL, {}, [f"{format} --embedding-bits 16 --head-bits 16" for format in FORMATS]),
 }
 
 
@@ -41,10 +36,11 @@ def qkit(*arguments):
 
 def made(name, options):
     """The folder of that job or that type of llama.cpp's."""
-    model, folder = MODELS[options.model], options.folder / options.model / re.sub(r"\W+", "-", name).strip("-")
+    model, rivals, _ = STUDIES[options.study]
+    folder = options.folder / options.study / re.sub(r"\W+", "-", name).strip("-")
     if not (folder / "model.safetensors").exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        if name in RIVALS[options.model]:
+        if name in rivals:
             _gguf.quantize(model, name, options.calibration, folder)
         else:
             words = (options.calibration if word == "TEXT" else word for word in name.split())
@@ -54,7 +50,7 @@ def made(name, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("study", choices=STUDIES)
     for name in ("test", "calibration", "folder"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--output", "-o", type=Path, help="without it, the models are made but not scored")
@@ -62,11 +58,10 @@ def main():
         "--only", action="append", help="one job or type, such as '--bits 4' or IQ4_XS; may be repeated"
     )
     options = parser.parse_args()
-    rivals = RIVALS[options.model]
-    names = options.only or [*(f"--size {size}MB" for size in rivals.values()), *rivals, *MORE_JOBS[options.model]]
+    reference, rivals, more = STUDIES[options.study]
+    names = options.only or [*(f"--size {size}MB" for size in rivals.values()), *rivals, *more]
     folders = {name: made(name, options) for name in names}
     if options.output:
-        reference = MODELS[options.model]
         scores = json.loads(qkit("eval", *folders.values(), "--text", options.test, "--reference", reference, "--json"))
         results = {}
         for name, folder in folders.items():
