@@ -1,6 +1,7 @@
 """Today's models in the default trellis code and EXL3's in `Decoder`, with random weights and the head at 6 bits.
 
-Times are as in `decode`. The check runs on two blocks of the same width.
+Times are as in `decode`. The check runs on two blocks of the same width. The share of the ceiling counts the weights
+and their products, and leaves out attention and its cache.
 """
 
 import functools
@@ -18,6 +19,13 @@ JOBS = {f"batch {batch}": (batch, 128, 64) for batch in (1, 16, 64, 128)}
 JOBS |= {f"a prompt of {length}": (1, length, 0) for length in (128, 2048)}
 # Each model's widths, and how many of the jobs it does. Only the first fits a GPU in bfloat16 with room to spare.
 MODELS = {LLAMA_3: ((2, 4, "2 in mul1", "4 in mul1"), len(JOBS)), LLAMA_3_LARGE: ((2,), 1), QWEN_MOE: ((3,), 1)}
+
+
+def weights_of_a_token(model):
+    """How many it meets in the blocks, and how many in the head."""
+    share = getattr(model.config, "num_experts_per_tok", 1) / getattr(model.config, "num_experts", 1)
+    blocks = model.model.layers.named_parameters()
+    return sum(p.numel() * (share if ".experts." in name else 1) for name, p in blocks), model.lm_head.weight.numel()
 
 
 def cases(device, quick):
@@ -49,6 +57,8 @@ def cases(device, quick):
         return {"measure": lambda: figures(name, bits)[job], "check": lambda _: checks(name, bits)[job]}
 
     for name, (widths, _) in MODELS.items():
+        blocks, head = weights_of_a_token(dense(name, "meta", quick, 2 if quick else None))
+        dense_bytes = {"bytes": 2 * (blocks + head)}
         for job, (batch, prompt, new) in jobs(name).items():
             for bits in widths[:1] if quick else widths:
                 ours = contender(name, bits, job)
@@ -57,6 +67,8 @@ def cases(device, quick):
                     "params": {"bits": bits},
                     "ours": ours,
                     "check": ours["check"],
-                    "baselines": {"bf16": contender(name, 16, job)} if name == LLAMA_3 else {},
+                    "baselines": {"bf16": contender(name, 16, job) | dense_bytes} if name == LLAMA_3 else {},
+                    "bytes": (blocks * int(str(bits).split()[0]) + head * 6) / 8,
+                    "flops": 2 * batch * (blocks * (1 if new else prompt) + head),
                     "items": (batch if new else prompt, "tokens"),
                 }
