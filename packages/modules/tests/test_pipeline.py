@@ -8,7 +8,7 @@ from qkit_modules import TrellisFormat
 from qkit_modules.hf.swap import packed_parts
 from qkit_modules.quantize.calibration import tokens as calibration
 from qkit_modules.quantize.calibration.hessians import ExpertHessians
-from qkit_modules.quantize.calibration.lockstep import blocks_in_turn
+from qkit_modules.quantize.calibration.lockstep import Feed, blocks_in_turn
 from qkit_modules.quantize.job import Job, write_checkpoint
 from qkit_modules.quantize.passes.packer import Packer
 from qkit_modules.quantize.passes.rounding import quantize_blocks
@@ -157,7 +157,7 @@ def test_bad_hessians_are_reported_and_the_work_goes_on(qkit, tmp_path, text):
 def test_a_failing_batch_raises_and_leaves_no_thread():
     model, threads = tiny_model("llama"), threading.active_count()
     with pytest.raises(IndexError):
-        list(blocks_in_turn(model, model.model.layers, [torch.tensor([[1, 2]]), torch.tensor([[1, 999]])]))
+        list(blocks_in_turn(model, model.model.layers, map(Feed, torch.tensor([[[1, 2]], [[1, 999]]]))))
     assert threading.active_count() == threads
     assert not model.model.layers[0]._forward_hooks
 

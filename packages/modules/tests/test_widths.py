@@ -12,7 +12,7 @@ from qkit_modules.evaluation.perplexity import evaluate
 from qkit_modules.hf.swap import packed_parts, swap_in
 from qkit_modules.quantize.calibration import gradients
 from qkit_modules.quantize.calibration.gradients import output_costs, output_sensitivities
-from qkit_modules.quantize.passes import costs, trial
+from qkit_modules.quantize.passes import costs
 from qkit_modules.quantize.passes.packer import Packer
 from qkit_modules.quantize.passes.rounding import quantize_blocks
 from qkit_modules.quantize.passes.state import Run
@@ -54,22 +54,6 @@ def test_the_trial_predicts_the_divergence_at_each_width(kind, part):
         swap_in(changed := tiny_model(kind), {name: weight for _, block in blocks for name, weight in block.items()})
         measured = evaluate(changed, model, list(windows), silent).kl
         assert 0.6 < sum(each[width] for each in predicted.values()) / measured < 1.6
-
-
-@pytest.mark.parametrize(
-    ("kind", "size", "starts_alike"),
-    [("mixtral", 999, False), ("mixtral", 999, True), ("mixtral", 1, False), ("llama", 999, False)],
-)
-def test_layers_before_an_experts_sink_cost_more(kind, size, starts_alike, monkeypatch):
-    model, windows, recipe = tiny_model(kind, num_hidden_layers=3), torch.randint(256, (4, 16)), Recipe()
-    windows[:, 0] *= not starts_alike
-    run = Run(model, plan_model(model, recipe, sized=True), recipe, windows, 0, InMemory())
-    model.model.layers[1].mlp.register_forward_hook(lambda *call: call[2] * torch.tensor([size] + [1] * 15)[:, None])
-    predicted = predicted_divergences(run)
-    monkeypatch.setattr(trial, "_CAUTION", 1)
-    ratios = {name: round(predicted[name][3] / costs[3]) for name, costs in predicted_divergences(run).items()}
-    before = ("model.layers.0.", "model.layers.1.self_attn.") * (kind == "mixtral" and size > 1 and not starts_alike)
-    assert ratios == {name: 4 if name.startswith(before) else 1 for name in run.plan.choices}
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

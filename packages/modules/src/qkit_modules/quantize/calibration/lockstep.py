@@ -23,6 +23,13 @@ class _Stop(BaseException):
     """Unwinds a forward call whose remaining work is not wanted."""
 
 
+class Feed(NamedTuple):
+    """The tokens of a batch, and the last block that they need to pass; None is for the whole model."""
+
+    tokens: Tensor
+    last: nn.Module | None = None
+
+
 class Pause(NamedTuple):
     module: nn.Module
     args: tuple[Any, ...]
@@ -30,11 +37,11 @@ class Pause(NamedTuple):
 
 
 class Batch(threading.Thread):
-    """`pause` says where it waits; it is None before the first `advance`, and at the end of the model."""
+    """`pause` says where it waits; it is None before the first `advance`, and at the end of its way."""
 
-    def __init__(self, model: nn.Module, tokens: Tensor) -> None:
+    def __init__(self, model: nn.Module, feed: Feed) -> None:
         super().__init__(daemon=True)
-        self.model, self.tokens, self.threads = model, tokens, torch.get_num_threads()
+        self.model, (self.tokens, self.last), self.threads = model, feed, torch.get_num_threads()
         self.pause: Pause | None = None
         self._orders: SimpleQueue[bool] = SimpleQueue()
         self._reports: SimpleQueue[Exception | None] = SimpleQueue()
@@ -62,7 +69,10 @@ class Batch(threading.Thread):
 
     def advance(self) -> nn.Module | None:
         """Runs to the next pause and returns its module."""
-        self.pause = None
+        before, self.pause = self.pause, None
+        if before and before.module is self.last:
+            self.stop()
+            return None
         self._orders.put(True)
         if (error := self._reports.get()) is not None:
             raise error
@@ -73,9 +83,9 @@ class Batch(threading.Thread):
         self.join()
 
 
-def batches_of(windows: Tensor, device: torch.device) -> list[Tensor]:
+def batches_of(windows: Tensor, device: torch.device, last: nn.Module | None = None) -> list[Feed]:
     tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
-    return list(windows.to(device).split(max(tokens // windows.shape[1], 1)))
+    return [Feed(part, last) for part in windows.to(device).split(max(tokens // windows.shape[1], 1))]
 
 
 @contextlib.contextmanager
@@ -97,8 +107,8 @@ def pause(block: nn.Module, *_: Any) -> None:
 
 
 @contextlib.contextmanager
-def started(model: nn.Module, batches: Iterable[Tensor]) -> Iterator[list[Batch]]:
-    threads = [Batch(model, tokens) for tokens in batches]
+def started(model: nn.Module, batches: Iterable[Feed]) -> Iterator[list[Batch]]:
+    threads = [Batch(model, feed) for feed in batches]
     with contextlib.ExitStack() as cleanup:
         for thread in threads:
             thread.start()
@@ -107,7 +117,7 @@ def started(model: nn.Module, batches: Iterable[Tensor]) -> Iterator[list[Batch]
 
 
 def blocks_in_turn(
-    model: nn.Module, blocks: Iterable[nn.Module], batches: Iterable[Tensor], head: nn.Module | None = None
+    model: nn.Module, blocks: Iterable[nn.Module], batches: Iterable[Feed], head: nn.Module | None = None
 ) -> Generator[nn.Module]:
     """Yields each block once, when every batch has just passed it. Blocks that never run come last.
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,11 +12,12 @@ from ...formats import QuantizedWeight
 from ...hf.experts import is_experts, stack_names
 from ...hf.structure import dense_weight
 from ..calibration.hessians import ExpertHessians, LinearHessians
-from ..calibration.lockstep import batches_of, blocks_in_turn
+from ..calibration.lockstep import Feed, batches_of, blocks_in_turn
 from ..ranks import Task
 from .packer import Packer
 from .sensitivity import sensitivities_of
 from .sequential import quantize_in_order
+from .sinks import first_tokens
 from .state import Run
 
 
@@ -25,6 +26,7 @@ def quantize_blocks(
     windows: Tensor | None,
     finished: Collection[int] = (),
     load: Callable[[nn.Module], None] = lambda block: None,
+    more: Sequence[Feed] = (),
 ) -> Generator[tuple[int, Mapping[str, QuantizedWeight]]]:
     """Yields the place of each of `plan.blocks` that is not `finished`, with its packed layers by name.
 
@@ -33,6 +35,7 @@ def quantize_blocks(
     Args:
         windows: Tokens to calibrate on, [count, length]; None if no format needs them.
         load: Called before a block's weights are read.
+        more: Batches to calibrate on beside the windows.
     """
     model, plan, linear, experts = packer.model, packer.plan, LinearHessians(), dict[nn.Module, ExpertHessians]()
     waiting = {block: place for place, block in enumerate(plan.blocks) if place not in finished}
@@ -54,7 +57,7 @@ def quantize_blocks(
                 hooks.enter_context(module.register_forward_pre_hook(experts[module].add, with_kwargs=True))
             else:
                 hooks.enter_context(module.register_forward_pre_hook(linear.add))
-        batches = batches_of(windows, model.device) if watched and windows is not None else []
+        batches = [*batches_of(windows, model.device), *more] if watched and windows is not None else []
         turns = blocks_in_turn(model, plan.blocks, batches, head=model.get_output_embeddings())
         for block in hooks.enter_context(contextlib.closing(turns)):
             if block in waiting:
@@ -81,12 +84,12 @@ def round_blocks(run: Run) -> None:
     if len(finished) == len(run.places):
         return
     packer = Packer(run.model, run.plan, run.seed, run.ranks, run.costs)
+    starts = [] if run.windows is None else first_tokens(packer, run.windows)
     if run.is_best:
-        blocks: Any = quantize_in_order(
-            packer, run.windows, finished, functools.partial(sensitivities_of, run), run.load
-        )
+        sensitivities = functools.partial(sensitivities_of, run)
+        blocks: Any = quantize_in_order(packer, run.windows, finished, sensitivities, run.load, starts)
     else:
-        blocks = quantize_blocks(packer, run.windows, finished, run.load)
+        blocks = quantize_blocks(packer, run.windows, finished, run.load, starts)
     with contextlib.closing(blocks):
         left = blocks if set(range(len(run.plan.blocks))) - finished.keys() else ()
         tables = quantize_tables(packer, finished, run.load)

@@ -7,7 +7,7 @@ layer until it is packed, and at the end of each block until all have got there,
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ...formats import QuantizedWeight
 from ...hf.experts import stack_names
 from ...hf.structure import dense_weight
 from ..calibration.hessians import Drift, ExpertHessians
-from ..calibration.lockstep import Batch, batches_of, diverted, pause, started
+from ..calibration.lockstep import Batch, Feed, batches_of, diverted, pause, started
 from ..ranks import Task
 from .packer import Packer, stand_in
 
@@ -30,14 +30,13 @@ _CORRECTION_SHARE = 0.4
 class _Twins:
     """The two runs of every batch."""
 
-    def __init__(self, packer: Packer, cleanup: contextlib.ExitStack, windows: Tensor) -> None:
+    def __init__(self, packer: Packer, cleanup: contextlib.ExitStack, batches: Sequence[Feed]) -> None:
         self.packer, self.stand_ins, self.waiting = packer, dict[nn.Module, nn.Module](), set(packer.names)
         for module in packer.names:
             cleanup.enter_context(diverted(module, self._forward))
         for block in packer.plan.blocks:
             if block not in packer.names:
                 cleanup.enter_context(block.register_forward_hook(pause))
-        batches = batches_of(windows, packer.model.device)
         self.originals, self.followers = (cleanup.enter_context(started(packer.model, batches)) for _ in range(2))
 
     def _forward(self, module: nn.Module, dense: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -96,6 +95,7 @@ def quantize_in_order(
     finished: Mapping[int, Callable[[], Packed]],
     sensitivities: Callable[[int], Mapping[str, Tensor]],
     load: Callable[[nn.Module], None],
+    more: Sequence[Feed] = (),
 ) -> Generator[tuple[int, Packed]]:
     """As `quantize_blocks`. By its place, `finished` reads a block's packed layers, and `sensitivities` its layers'."""
     plan = packer.plan
@@ -125,7 +125,7 @@ def quantize_in_order(
             yield place, {name: done[name] for module in packer.layers(block) for name in packer.names[module]}
 
     with contextlib.ExitStack() as cleanup:
-        twins = _Twins(packer, cleanup, windows)
+        twins = _Twins(packer, cleanup, [*batches_of(windows, packer.model.device), *more])
         for stop in twins.stops():
             if stop in twins.waiting:
                 pack(stop, block_of[stop])

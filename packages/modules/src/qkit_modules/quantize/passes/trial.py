@@ -95,14 +95,13 @@ def predicted_divergences(run: Run) -> dict[str, dict[int, float]]:
     windows, found = some_of(run.windows, _TOKENS), {}
     trial = _Trial(run, windows.numel())
     blocks = itertools.chain(quantize_tables(trial, (), run.load), quantize_blocks(trial, windows, (), run.load))
-    with layers_before_sink(trial, windows) as delicate:
-        for done, (_, block) in enumerate(blocks, 1):
-            for name, result in block.items():
-                choice, cost = run.plan.choices[name], result.error if math.isfinite(result.error) else 0
-                harms = {w: _harm(choice.format(_GAUSSIAN_SHAPE, w), run.model.device) for w in choice.widths}
-                tried = _harm(choice.format(_GAUSSIAN_SHAPE, choice.tried), run.model.device)
-                found[name] = {width: cost * harm / tried for width, harm in harms.items()}
-            run.progress("Trying each layer", done, len(run.places))
-    for name in delicate & found.keys():
+    for done, (_, block) in enumerate(blocks, 1):
+        for name, result in block.items():
+            choice, cost = run.plan.choices[name], result.error if math.isfinite(result.error) else 0
+            harms = {w: _harm(choice.format(_GAUSSIAN_SHAPE, w), run.model.device) for w in choice.widths}
+            tried = _harm(choice.format(_GAUSSIAN_SHAPE, choice.tried), run.model.device)
+            found[name] = {width: cost * harm / tried for width, harm in harms.items()}
+        run.progress("Trying each layer", done, len(run.places))
+    for name in layers_before_sink(trial, windows) & found.keys():
         found[name] = {width: _CAUTION * cost for width, cost in found[name].items()}
     return found
